@@ -1,0 +1,13 @@
+add_library(
+  ckpt_kernels STATIC
+  adamw.cpp
+  attention.cpp
+  embedding.cpp
+  isa.cpp
+  layer_norm.cpp
+  linear.cpp
+  parallel.cpp
+  softmax.cpp
+  targets.cpp)
+target_link_libraries(ckpt_kernels PUBLIC ckpt_format PRIVATE PkgConfig::hwy OpenMP::OpenMP_CXX)
+target_compile_options(ckpt_kernels PRIVATE -fno-math-errno)

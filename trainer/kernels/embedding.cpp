@@ -1,0 +1,47 @@
+#include "trainer/kernels/embedding.h"
+
+#include "trainer/kernels/kernel_set.h"
+#include "trainer/kernels/linear.h"
+
+namespace ckpt {
+
+using namespace kernels;
+
+namespace {
+
+// A lone addition rounds alike at any width, and waits for memory at any width, so it needs no dispatch.
+void add(const float* a, const float* b, float* out, Range range) {
+#pragma omp simd
+  for (std::size_t i = range.begin; i < range.end; ++i) out[i] = a[i] + b[i];
+}
+
+}  // namespace
+
+void embedding_forward(std::span<const std::int32_t> tokens, std::size_t seq, std::size_t channels,
+                       const float* token_table, const float* position_table, float* out) {
+  parallel_ranges(tokens.size(), 1, channels, [&](Range rows) {
+    for (std::size_t row = rows.begin; row < rows.end; ++row) {
+      const float* const token = token_table + static_cast<std::size_t>(tokens[row]) * channels;
+      add(token, position_table + row % seq * channels, out + row * channels, {0, channels});
+    }
+  });
+}
+
+void embedding_backward_tokens(std::span<const std::int32_t> tokens, std::size_t channels, const float* d_out,
+                               float* d_token_table) {
+  // Cut by channels, since rows with the same token add to the same place.
+  parallel_ranges(channels, kGroup, tokens.size(), [&](Range cols) {
+    for (std::size_t row = 0; row < tokens.size(); ++row) {
+      float* const sum = d_token_table + static_cast<std::size_t>(tokens[row]) * channels;
+      add(sum, d_out + row * channels, sum, cols);
+    }
+  });
+}
+
+void embedding_backward_positions(std::size_t batch, std::size_t seq, std::size_t channels, const float* d_out,
+                                  float* d_position_table) {
+  // The table is a bias on each whole sequence.
+  linear_backward_bias({.rows = batch, .inputs = 0, .outputs = seq * channels}, d_out, d_position_table);
+}
+
+}  // namespace ckpt

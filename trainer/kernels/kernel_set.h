@@ -1,0 +1,104 @@
+// The single-threaded vector code of one instruction set. The public kernels cut their outputs into ranges, and make
+// one indirect call through this table for each.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "trainer/kernels/attention.h"
+#include "trainer/kernels/layer_norm.h"
+#include "trainer/kernels/parallel.h"
+
+namespace ckpt::kernels {
+
+// Floats in a cache line, and the number of lanes in which every sum along a row is formed on every instruction set.
+inline constexpr std::size_t kGroup = 16;
+
+// Element (i, k) of a factor is data[i * outer_stride + k * depth_stride]. One of the strides is 1.
+struct Factor {
+  const float* data;
+  std::size_t outer_stride, depth_stride;
+};
+
+// What becomes of a finished sum.
+enum class Finish : std::uint8_t {
+  Keep,
+  Add,       // out = sum + other
+  Multiply,  // out = sum * other
+  Gelu,      // out = gelu(sum), and slope = gelu'(sum) unless it is null
+};
+
+// out[i, j] = finish(bias[j] + a(i, 0) b(j, 0) + a(i, 1) b(j, 1) + ...), as one chain of fused multiply-adds.
+struct Product {
+  std::size_t rows, cols, depth;
+  Factor a, b;
+  float* out;
+  std::size_t out_stride;  // also of `other` and `slope`
+  const float* bias = nullptr;
+  Finish finish = Finish::Keep;
+  const float* other = nullptr;
+  float* slope = nullptr;
+};
+
+// A block of a, kBlockRows x kBlockDepth, stays in the L2 cache while panels of b pass through the L1 cache. A chain
+// goes on from block to block, so these sizes affect only speed.
+inline constexpr std::size_t kBlockRows = 264;
+inline constexpr std::size_t kBlockDepth = 256;
+inline constexpr std::size_t kWidestTile = 32;
+inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kBlockDepth + kGroup);
+inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kBlockDepth * kWidestTile;
+
+// Attention takes this many queries at once, one a lane. It decides which masked terms enter a sum as zeros, so it is
+// the same on every instruction set.
+inline constexpr std::size_t kQueryTile = 32;
+inline constexpr std::size_t kKeyTile = 48;
+
+// One head's keys, values and their gradients; a query tile's scores; and its queries and gradients in both layouts.
+constexpr std::size_t attention_scratch_floats(const AttentionShape& shape) {
+  const std::size_t width = round_up(shape.head_size, kWidestTile);
+  return 4 * shape.seq * width + kQueryTile * (shape.seq + 2 * kKeyTile + 6 * width + 1);
+}
+
+// The factors of one AdamW update, each rounded once from double precision.
+struct AdamWFactors {
+  float gradient_scale, beta1, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, decay, step_size;
+};
+
+struct KernelSet {
+  std::string_view name;
+  std::size_t tile_rows, tile_cols;
+
+  // At most kBlockRows rows.
+  void (*product)(const Product&, Range rows, Range cols, float* scratch);
+  // For a product of one row whose factors both have a depth stride of 1. Sums in kGroup lanes.
+  void (*row_product)(const Product&, Range cols);
+  void (*column_sums)(const float* in, std::size_t rows, std::size_t stride, Range cols, float* sums);
+
+  void (*attention_forward)(const Attention&, std::size_t sequence, std::size_t head, float* scratch);
+  void (*attention_backward)(const Attention&, const float* d_out, float* d_qkv, std::size_t sequence,
+                             std::size_t kv_head, float* scratch);
+  void (*attention_last)(const AttentionShape&, const float* qkv, float* out, std::size_t head, float* scratch);
+
+  void (*norm_forward)(const LayerNorm&, Range rows);
+  void (*norm_backward_input)(const LayerNorm&, const LayerNormGradients&, Range rows);
+  void (*norm_backward_parameters)(const LayerNorm&, const LayerNormGradients&, Range cols);
+
+  // Replaces a row by scale * softmax(row), and returns the logarithm of the sum of its exponentials.
+  double (*softmax)(float* row, std::size_t count, float scale);
+  float (*sum_of_squares)(const float* values, std::size_t count);
+  void (*adamw)(const AdamWFactors&, float* weight, float* first_moment, float* second_moment, const float* gradient,
+                Range range);
+  // Does `rounds` times one tile's multiply-adds in registers alone, and returns the number of operations done.
+  double (*multiply_add_burst)(std::size_t rounds, float* sink);
+};
+
+// Null where this CPU or this build lacks the instruction set.
+const KernelSet* avx512_kernels();
+const KernelSet* avx2_kernels();
+const KernelSet* baseline_kernels();
+
+const KernelSet& active_kernels();
+void use_kernels(const KernelSet& set);
+
+}  // namespace ckpt::kernels

@@ -1,0 +1,42 @@
+// Highway compiles this file once for each instruction set.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "trainer/kernels/kernel_set.h"
+#include "trainer/kernels/scalar_math.h"
+
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR))
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "trainer/kernels/targets.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#undef CKPT_TARGET
+#define CKPT_TARGET HWY_NAMESPACE
+
+HWY_BEFORE_NAMESPACE();
+#include "trainer/kernels/vector/highway-inl.h"
+// The kernels come after the operations that they are written in.
+#include "trainer/kernels/vector/kernels-inl.h"
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ckpt::kernels {
+namespace {
+
+const KernelSet* if_supported(std::int64_t target, const KernelSet* set) {
+  return (hwy::SupportedTargets() & target) != 0 ? set : nullptr;
+}
+
+}  // namespace
+
+const KernelSet* avx512_kernels() { return if_supported(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels)); }
+const KernelSet* avx2_kernels() { return if_supported(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels)); }
+const KernelSet* baseline_kernels() { return &HWY_STATIC_DISPATCH(kKernels); }
+
+}  // namespace ckpt::kernels
+#endif

@@ -1,0 +1,51 @@
+// Every vector operation that the kernels use. All but transpose_4x4 work lane by lane, and each is exactly rounded, so
+// a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16 lanes.
+// Like every file in this folder it is included once for each instruction set, and so has no guard.
+
+namespace ckpt::kernels::CKPT_TARGET {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Tag = hn::ScalableTag<float>;
+using Vec = hn::Vec<Tag>;
+
+constexpr std::size_t kLanes = hn::MaxLanes(Tag());
+constexpr std::string_view kName = HWY_TARGET == HWY_AVX3 ? "avx512" : HWY_TARGET == HWY_AVX2 ? "avx2" : "baseline";
+
+HWY_INLINE Vec broadcast(float value) { return hn::Set(Tag(), value); }
+HWY_INLINE Vec load(const float* from) { return hn::LoadU(Tag(), from); }
+HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, Tag(), to); }
+
+// With the operators + - * /, which Highway defines.
+HWY_INLINE Vec mul_add(Vec a, Vec b, Vec c) { return hn::MulAdd(a, b, c); }
+HWY_INLINE Vec maximum(Vec a, Vec b) { return hn::Max(a, b); }
+HWY_INLINE Vec square_root(Vec value) { return hn::Sqrt(value); }
+
+// a < b ? then : otherwise
+HWY_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) { return hn::IfThenElse(hn::Lt(a, b), then, otherwise); }
+
+// Moves each lane's lowest bits into its exponent field.
+HWY_INLINE Vec low_bits_as_exponent(Vec value) {
+  return hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), value)));
+}
+
+HWY_INLINE void transpose_4x4(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
+#if HWY_TARGET == HWY_SCALAR
+  for (std::size_t i = 0; i < 16; ++i) to[i % 4 * to_stride + i / 4] = from[i / 4 * from_stride + i % 4];
+#else
+  const hn::Full128<float> d;
+  const auto row0 = hn::LoadU(d, from);
+  const auto row1 = hn::LoadU(d, from + from_stride);
+  const auto row2 = hn::LoadU(d, from + 2 * from_stride);
+  const auto row3 = hn::LoadU(d, from + 3 * from_stride);
+  const auto left02 = hn::InterleaveLower(d, row0, row2);
+  const auto left13 = hn::InterleaveLower(d, row1, row3);
+  const auto right02 = hn::InterleaveUpper(d, row0, row2);
+  const auto right13 = hn::InterleaveUpper(d, row1, row3);
+  hn::StoreU(hn::InterleaveLower(d, left02, left13), d, to);
+  hn::StoreU(hn::InterleaveUpper(d, left02, left13), d, to + to_stride);
+  hn::StoreU(hn::InterleaveLower(d, right02, right13), d, to + 2 * to_stride);
+  hn::StoreU(hn::InterleaveUpper(d, right02, right13), d, to + 3 * to_stride);
+#endif
+}
+
+}  // namespace ckpt::kernels::CKPT_TARGET

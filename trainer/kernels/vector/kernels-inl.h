@@ -1,0 +1,36 @@
+// All the vector code, and its table. The including file defines CKPT_TARGET and the operations of highway-inl.h.
+
+// Each of these builds on those above it.
+// clang-format off
+#include "trainer/kernels/vector/loops-inl.h"
+#include "trainer/kernels/vector/math-inl.h"
+#include "trainer/kernels/vector/tile-inl.h"
+#include "trainer/kernels/vector/product-inl.h"
+#include "trainer/kernels/vector/softmax-inl.h"
+#include "trainer/kernels/vector/attention-inl.h"
+#include "trainer/kernels/vector/layer_norm-inl.h"
+#include "trainer/kernels/vector/adamw-inl.h"
+// clang-format on
+
+namespace ckpt::kernels::CKPT_TARGET {
+
+constexpr KernelSet kKernels{
+    .name = kName,
+    .tile_rows = kTileRows,
+    .tile_cols = kTileCols,
+    .product = product,
+    .row_product = row_product,
+    .column_sums = column_sums,
+    .attention_forward = attend_head,
+    .attention_backward = attend_head_backward,
+    .attention_last = attend_from_last,
+    .norm_forward = norm_forward,
+    .norm_backward_input = norm_backward_input,
+    .norm_backward_parameters = norm_backward_parameters,
+    .softmax = softmax_row,
+    .sum_of_squares = sum_of_squares,
+    .adamw = adamw,
+    .multiply_add_burst = multiply_add_burst,
+};
+
+}  // namespace ckpt::kernels::CKPT_TARGET

@@ -1,0 +1,89 @@
+#include "tests/trainer/kernels/support.h"
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <string>
+
+#include "trainer/kernels/isa.h"
+
+namespace ckpt::testing {
+
+Floats random_floats(std::size_t count, unsigned seed, float scale) {
+  std::mt19937 generator(seed);
+  Floats values(count);
+  for (float& value : values) value = (static_cast<float>(generator() >> 8) * 0x1p-23F - 1) * scale;
+  return values;
+}
+
+Floats unwritten(std::size_t count) { return Floats(count, std::numeric_limits<float>::quiet_NaN()); }
+
+Doubles widen(std::span<const float> values) { return {values.begin(), values.end()}; }
+
+double relative_error(std::span<const float> actual, std::span<const double> expected) {
+  if (actual.size() != expected.size()) return std::numeric_limits<double>::infinity();
+  double worst = 0;
+  double largest = std::numeric_limits<double>::min();
+  for (std::size_t i = 0; i < actual.size(); ++i) {
+    const double difference = std::abs(actual[i] - expected[i]);
+    if (std::isnan(difference)) return std::numeric_limits<double>::infinity();
+    worst = std::max(worst, difference);
+    largest = std::max(largest, std::abs(expected[i]));
+  }
+  return worst / largest;
+}
+
+bool same_bytes(std::span<const float> a, std::span<const float> b) {
+  const auto bytes_a = std::as_bytes(a);
+  const auto bytes_b = std::as_bytes(b);
+  return std::equal(bytes_a.begin(), bytes_a.end(), bytes_b.begin(), bytes_b.end());
+}
+
+Machine::Machine(const kernels::KernelSet& set, int threads) : before_(kernels::active_kernels()) {
+  kernels::use_kernels(set);
+  set_threads(threads);
+}
+
+Machine::~Machine() {
+  kernels::use_kernels(before_);
+  set_threads(0);
+}
+
+namespace {
+
+std::vector<Floats> outputs_on(const Computation& compute, const kernels::KernelSet& set, int threads) {
+  const Machine machine(set, threads);
+  return compute();
+}
+
+}  // namespace
+
+bool agree(const Computation& compute, const kernels::KernelSet& a, const kernels::KernelSet& b, int threads) {
+  const std::vector<Floats> left = outputs_on(compute, a, 1);
+  const std::vector<Floats> right = outputs_on(compute, b, threads);
+  return std::equal(left.begin(), left.end(), right.begin(), right.end(), same_bytes);
+}
+
+void check_kernel(const Computation& compute, const std::vector<Doubles>& expected, double tolerance) {
+  for (const auto* set : {kernels::avx512_kernels(), kernels::avx2_kernels(), kernels::baseline_kernels()}) {
+    if (set == nullptr) continue;
+    const std::string isa(set->name);
+    CAPTURE(isa);
+    const std::vector<Floats> outputs = outputs_on(compute, *set, 1);
+    REQUIRE(outputs.size() == expected.size());
+    for (std::size_t output = 0; output < outputs.size(); ++output) {
+      CAPTURE(output);
+      CHECK_LE(relative_error(outputs[output], expected[output]), tolerance);
+    }
+    if (set != kernels::baseline_kernels()) CHECK(agree(compute, *set, sixteen_plain_lanes(), 1));
+  }
+  for (const int threads : {2, 3, 5}) {
+    CAPTURE(threads);
+    CHECK(agree(compute, kernels::active_kernels(), kernels::active_kernels(), threads));
+  }
+}
+
+}  // namespace ckpt::testing

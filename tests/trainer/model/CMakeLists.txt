@@ -1,0 +1,4 @@
+ckpt_test(
+  model_test
+  SOURCES config_test.cpp gpt2_test.cpp llmc_test.cpp
+  LIBRARIES ckpt_model ckpt_kernel_test_support)

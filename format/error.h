@@ -73,6 +73,7 @@ enum class Fault { rejected = 1, usage = 2, system = 3 };
   X(DiskFull, system)                          \
   X(Locked, system)                            \
   X(Interrupted, system)                       \
+  X(Cancelled, system)                         \
   X(IoError, system)                           \
   X(UnfitFileSystem, system)                   \
   X(OutOfMemory, system)

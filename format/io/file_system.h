@@ -1,0 +1,77 @@
+// The one interface to the operating system's files. Everything above it can run on a simulated disk.
+//
+// Nothing is durable until it is synced: a file's bytes by File::sync, a name by sync_folder of its folder.
+// Every error carries its path.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/result.h"
+
+namespace ckpt {
+
+using Path = std::filesystem::path;
+
+// An uncached file is written fastest from memory whose address equals the file offset modulo this.
+inline constexpr std::size_t kBlockBytes = 4096;
+
+// Many threads may read, or write disjoint ranges, at once. Destroying a File closes it and hides any error.
+class File {
+ public:
+  virtual ~File() = default;
+
+  [[nodiscard]] virtual const Path& path() const = 0;
+  [[nodiscard]] virtual Result<std::uint64_t> size() = 0;
+
+  // Both may do less than asked, or fail with Interrupted: io/files.h has the loops. A read of 0 is the end.
+  [[nodiscard]] virtual Result<std::size_t> read_some(std::uint64_t offset, std::span<std::byte> out) = 0;
+  [[nodiscard]] virtual Result<std::size_t> write_some(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
+
+  // Growing reserves the space where the file system can, so that a full disk shows at once.
+  [[nodiscard]] virtual Status resize(std::uint64_t bytes) = 0;
+
+  // After a failure, what was written since the last success may be lost even if a later sync succeeds.
+  [[nodiscard]] virtual Status sync() = 0;
+  [[nodiscard]] virtual Status close() = 0;
+};
+
+// Held until it is destroyed or its process dies.
+class Lock {
+ public:
+  virtual ~Lock() = default;
+};
+
+enum class Access {
+  read,
+  create,           // a new file, or AlreadyExists
+  create_uncached,  // the same, and its bytes stay out of the page cache
+  update,           // read and write, creating the file if need be
+};
+
+enum class Entry { none, file, folder };
+
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  [[nodiscard]] virtual Result<std::unique_ptr<File>> open(const Path& path, Access access) = 0;
+  [[nodiscard]] virtual Result<Entry> entry(const Path& path) = 0;
+  [[nodiscard]] virtual Result<std::vector<std::string>> list(const Path& folder) = 0;  // names, in any order
+  [[nodiscard]] virtual Status make_folder(const Path& path) = 0;                       // or AlreadyExists
+  [[nodiscard]] virtual Status rename(const Path& from, const Path& to) = 0;            // atomic; replaces a file
+  [[nodiscard]] virtual Status remove(const Path& path) = 0;                            // a file or an empty folder
+  [[nodiscard]] virtual Status sync_folder(const Path& folder) = 0;
+
+  // Creates the file if need be. Fails with Locked, without waiting, if another holds it.
+  [[nodiscard]] virtual Result<std::unique_ptr<Lock>> lock(const Path& path) = 0;
+};
+
+[[nodiscard]] FileSystem& posix_file_system();
+
+}  // namespace ckpt

@@ -1,0 +1,120 @@
+#include "format/io/files.h"
+
+#include <algorithm>
+#include <random>
+
+namespace ckpt {
+namespace {
+
+// Repeats a partial transfer until all of `bytes` are done. A transfer of nothing gives `stalled()`.
+template <class Span, class Transfer, class Stalled>
+Status transfer_all(std::uint64_t offset, Span bytes, const Transfer& transfer, const Stalled& stalled) {
+  while (!bytes.empty()) {
+    const Result<std::size_t> done = transfer(offset, bytes);
+    if (!done && done.error().code == Code::Interrupted) continue;
+    if (!done) return Failure(done.error());
+    if (*done == 0) return stalled(offset);
+    offset += *done;
+    bytes = bytes.subspan(*done);
+  }
+  return {};
+}
+
+}  // namespace
+
+Status read_exact(File& file, std::uint64_t offset, std::span<std::byte> out) {
+  return transfer_all(
+      offset, out, [&](std::uint64_t from, std::span<std::byte> rest) { return file.read_some(from, rest); },
+      [&](std::uint64_t end) {
+        return at(file.path().native(),
+                  fail(Code::Truncated, "the file is truncated: it has no byte {}. Copy or download it again.",
+                       with_commas(end)));
+      });
+}
+
+Result<std::string> read_string(File& file, std::uint64_t offset, std::size_t bytes) {
+  std::string text(bytes, '\0');
+  CKPT_TRY(read_exact(file, offset, writable_bytes_of(text)));
+  return text;
+}
+
+Result<std::string> read_start(File& file, std::size_t bytes) {
+  const std::uint64_t size = CKPT_TRY(file.size());
+  return read_string(file, 0, std::min<std::uint64_t>(size, bytes));
+}
+
+Result<std::string> read_whole(FileSystem& fs, const Path& path, std::uint64_t max_bytes) {
+  const std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
+  const std::uint64_t size = CKPT_TRY(file->size());
+  if (size > max_bytes) {
+    return at(path.native(), fail(Code::FileTooLarge, "the file has {}; the limit for its kind is {}.",
+                                  human_bytes(size), human_bytes(max_bytes)));
+  }
+  return read_string(*file, 0, size);
+}
+
+Status write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes) {
+  return transfer_all(
+      offset, bytes, [&](std::uint64_t to, std::span<const std::byte> rest) { return file.write_some(to, rest); },
+      [&](std::uint64_t) {
+        return at(file.path().native(), fail(Code::IoError, "the system accepts no more bytes."));
+      });
+}
+
+Path folder_of(const Path& path) {
+  const Path parent = (path.has_filename() ? path : path.parent_path()).parent_path();
+  return parent.empty() ? Path(".") : parent;
+}
+
+Status make_folders(FileSystem& fs, const Path& folder) {
+  const Path parent = folder_of(folder);
+  const Entry found = CKPT_TRY(fs.entry(folder));
+  if (found == Entry::file)
+    return at(folder.native(), fail(Code::AlreadyExists, "this is a file; a folder is needed."));
+  if (found == Entry::folder) {
+    // Whoever made it may have died before syncing its name, and then it is still empty.
+    return CKPT_TRY(fs.list(folder)).empty() ? fs.sync_folder(parent) : Status();
+  }
+  if (parent != folder) CKPT_TRY(make_folders(fs, parent));
+  if (Status made = fs.make_folder(folder); !made && made.error().code != Code::AlreadyExists) return made;
+  return fs.sync_folder(parent);
+}
+
+Path temporary_path(const Path& destination) {
+  constexpr std::size_t kLongestStem = 200;  // names end at 255 bytes
+  std::random_device random;
+  const std::string stem = destination.filename().string().substr(0, kLongestStem);
+  return Path(destination).replace_filename(fmt::format("{}.{:08x}{:08x}.tmp", stem, random(), random()));
+}
+
+Result<PendingFile> PendingFile::create(FileSystem& fs, Path destination, Access access) {
+  Result<std::unique_ptr<File>> file = fs.open(temporary_path(destination), access);
+  if (!file) {
+    file.error().path = destination;
+    return Failure(file.error());
+  }
+  return PendingFile(fs, std::move(destination), std::move(*file));
+}
+
+PendingFile::~PendingFile() {
+  if (!file_) return;
+  const Path temporary = file_->path();
+  file_.reset();
+  std::ignore = fs_.remove(temporary);
+}
+
+Status PendingFile::commit() {
+  CKPT_TRY(file_->sync());
+  CKPT_TRY(file_->close());
+  CKPT_TRY(fs_.rename(file_->path(), destination_));
+  file_.reset();
+  return fs_.sync_folder(folder_of(destination_));
+}
+
+Status write_atomically(FileSystem& fs, const Path& path, std::string_view text) {
+  PendingFile pending = CKPT_TRY(PendingFile::create(fs, path));
+  CKPT_TRY(write_all(pending.file(), 0, bytes_of(text)));
+  return pending.commit();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,74 @@
+// What is built from the file-system interface: whole reads and writes, and files that appear whole or not at all.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "format/io/file_system.h"
+
+namespace ckpt {
+
+[[nodiscard]] inline std::span<const std::byte> bytes_of(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+[[nodiscard]] inline std::span<std::byte> writable_bytes_of(std::string& text) {
+  return std::as_writable_bytes(std::span(text));
+}
+
+// Fails with Truncated if the file ends first.
+[[nodiscard]] Status read_exact(File& file, std::uint64_t offset, std::span<std::byte> out);
+[[nodiscard]] Result<std::string> read_string(File& file, std::uint64_t offset, std::size_t bytes);
+// The first `bytes` of the file, or all of it if it is shorter.
+[[nodiscard]] Result<std::string> read_start(File& file, std::size_t bytes);
+// Fails with FileTooLarge, before reading, past `max_bytes`.
+[[nodiscard]] Result<std::string> read_whole(FileSystem& fs, const Path& path, std::uint64_t max_bytes);
+
+[[nodiscard]] Status write_all(File& file, std::uint64_t offset, std::span<const std::byte> bytes);
+
+[[nodiscard]] Path folder_of(const Path& path);
+
+// Makes the folder and any missing parents, durably.
+[[nodiscard]] Status make_folders(FileSystem& fs, const Path& folder);
+
+// "NAME.UNIQUE.tmp" beside `destination`, which no other writer will choose.
+[[nodiscard]] Path temporary_path(const Path& destination);
+
+// A file under a temporary name, removed again unless it is committed. Readers of an old file keep its bytes.
+class PendingFile {
+ public:
+  [[nodiscard]] static Result<PendingFile> create(FileSystem& fs, Path destination, Access access = Access::create);
+  PendingFile(PendingFile&&) = default;
+  ~PendingFile();
+
+  [[nodiscard]] File& file() const { return *file_; }
+
+  // Syncs, renames to the destination, and syncs its folder.
+  [[nodiscard]] Status commit();
+
+ private:
+  PendingFile(FileSystem& fs, Path destination, std::unique_ptr<File> file)
+      : fs_(fs), destination_(std::move(destination)), file_(std::move(file)) {}
+
+  FileSystem& fs_;
+  Path destination_;
+  std::unique_ptr<File> file_;  // null once it has its name
+};
+
+// Asked after the system has failed an attempt, the first being 1: whether to make another. Empty means never.
+using Retry = std::function<bool(const Error& error, int attempt)>;
+
+template <class Attempt>
+[[nodiscard]] auto with_retries(const Retry& retry, const Attempt& attempt) {
+  for (int number = 1;; ++number) {
+    auto result = attempt();
+    if (result || fault_of(result.error().code) != Fault::system || result.error().code == Code::Cancelled || !retry ||
+        !retry(result.error(), number)) {
+      return result;
+    }
+  }
+}
+
+[[nodiscard]] Status write_atomically(FileSystem& fs, const Path& path, std::string_view text);
+
+}  // namespace ckpt

@@ -1,0 +1,176 @@
+#include "format/file/reader.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "format/file/limits.h"
+#include "format/file/lookalike.h"
+#include "format/io/files.h"
+
+namespace ckpt {
+namespace {
+
+Failure at_offset(std::uint64_t offset, Failure failure) {
+  failure.value().offset = offset;
+  return failure;
+}
+
+Failure truncated(std::uint64_t size, std::uint64_t needed, std::string_view part) {
+  return at_offset(
+      size, fail(Code::Truncated, "the file is truncated: it has {} bytes, and {} needs {}. Copy or download it again.",
+                 with_commas(size), part, with_commas(needed)));
+}
+
+Result<Header> read_header(File& file, std::uint64_t size) {
+  const std::string start = CKPT_TRY(read_string(file, 0, std::min<std::uint64_t>(size, sizeof(Header))));
+  if (start.empty() || !kMagic.starts_with(std::string_view(start).substr(0, kMagic.size()))) {
+    return not_a_checkpoint(CKPT_TRY(read_start(file, kSniffBytes)));
+  }
+  if (size < sizeof(Header)) return truncated(size, sizeof(Header), "its header");
+  Header header{};
+  std::memcpy(static_cast<void*>(&header), start.data(), sizeof header);
+  if (header.manifest_bytes > kMaxManifestBytes) return past_limit(Code::ManifestTooLarge);
+  if (size < sizeof(Header) + header.manifest_bytes) {
+    return truncated(size, sizeof(Header) + header.manifest_bytes, "its manifest");
+  }
+  return header;
+}
+
+Status check_version(const Header& header) {
+  if (header.version == 0) return fail(Code::InvalidVersion, "the file claims format version 0, which does not exist.");
+  if (header.version > kVersion) {
+    return fail(Code::NewerVersion,
+                "the file has format version {}, which is newer than this reader ({}). Upgrade ckpt to read it.",
+                header.version.value(), kVersion);
+  }
+  if ((header.required_features & ~kKnownFeatures) != 0) {
+    return fail(Code::NewerFeature,
+                "the file needs features ({:#x}) that are newer than this reader. Upgrade ckpt to read it.",
+                header.required_features & ~kKnownFeatures);
+  }
+  return {};
+}
+
+// Checks the digest, the version and the limits, holding `chunk_bytes` at a time. Returns the last chunk.
+Result<std::string> scan_manifest(File& file, const Header& header, std::uint64_t chunk_bytes) {
+  Hasher hasher;
+  hasher.add(header.covered());
+  LimitScanner limits;
+  std::string chunk;
+  for (std::uint64_t done = 0; done < header.manifest_bytes; done += chunk.size()) {
+    chunk.resize(std::min(chunk_bytes, header.manifest_bytes - done));
+    CKPT_TRY(read_exact(file, sizeof(Header) + done, writable_bytes_of(chunk)));
+    hasher.add(bytes_of(chunk));
+    limits.add(chunk);
+  }
+  if (hasher.digest() != header.digest) {
+    return at_offset(
+        0, fail(Code::HeaderDigestMismatch, "the header or the manifest is damaged (bytes 0 to {}). Use another copy.",
+                with_commas(sizeof(Header) + header.manifest_bytes)));
+  }
+  CKPT_TRY(check_version(header));
+  CKPT_TRY(limits.verdict());
+  return chunk;
+}
+
+// A long manifest is read twice, so that a damaged or excessive one is refused before it takes any memory.
+Result<std::shared_ptr<const Catalog>> read_catalog(File& file, const Header& header) {
+  constexpr std::uint64_t kChunkBytes = 4 << 20;
+  if (header.manifest_bytes > kChunkBytes) CKPT_TRY(scan_manifest(file, header, kChunkBytes));
+  return scan_manifest(file, header, header.manifest_bytes).and_then(decode_manifest).and_then(Catalog::make);
+}
+
+}  // namespace
+
+Reader::Reader(std::unique_ptr<File> file, std::shared_ptr<const Catalog> catalog, const Frame& frame,
+               const Digest& header)
+    : Source(std::move(catalog), file->path()), file_(std::move(file)), frame_(frame), header_digest_(header) {}
+
+Result<std::unique_ptr<Reader>> Reader::open(FileSystem& fs, const Path& path) {
+  return open(CKPT_TRY(fs.open(path, Access::read)));
+}
+
+Result<std::unique_ptr<Reader>> Reader::open(std::unique_ptr<File> file) {
+  const std::string path = file->path();
+  return at(path, [&]() -> Result<std::unique_ptr<Reader>> {
+    const std::uint64_t size = CKPT_TRY(file->size());
+    const Header header = CKPT_TRY(read_header(*file, size));
+    std::shared_ptr<const Catalog> catalog = CKPT_TRY(read_catalog(*file, header));
+    const Frame frame = CKPT_TRY(Frame::derive(header.manifest_bytes, *catalog));
+    if (size < frame.file_bytes) {
+      Failure failure = truncated(size, frame.file_bytes, "its plan");
+      const std::span<const Field> fields = catalog->layout().fields();
+      const auto cut = std::ranges::find_if(fields, [&](const Field& field) {
+        return field.bytes > 0 && frame.payload + field.offset + field.bytes > size;
+      });
+      if (cut == fields.end()) return failure;
+      failure.value().message += say(" The first field lost is {}.", catalog->field_title(cut - fields.begin()));
+      return Failure(catalog->about_field(cut - fields.begin(), std::move(failure)));
+    }
+    if (size > frame.file_bytes) {
+      return at_offset(frame.file_bytes,
+                       fail(Code::TrailingBytes, "the file should end after {} bytes, but has {} more appended.",
+                            with_commas(frame.file_bytes), with_commas(size - frame.file_bytes)));
+    }
+    return std::unique_ptr<Reader>(new Reader(std::move(file), std::move(catalog), frame, header.digest));
+  }());
+}
+
+Status Reader::load_table() const {
+  table_.resize(catalog().piece_count() + 1);
+  CKPT_TRY(read_exact(*file_, frame_.table, std::as_writable_bytes(std::span(table_))));
+  if (root_digest(header_digest_, std::span(table_).first(table_.size() - 1)) == table_.back()) return {};
+  return at_offset(
+      frame_.table,
+      fail(Code::RootDigestMismatch,
+           "the table of digests is damaged (bytes {} to {}), so no tensor can be verified. Use another copy.",
+           with_commas(frame_.table), with_commas(frame_.file_bytes)));
+}
+
+Status Reader::check_index() const {
+  std::call_once(table_once_, [this] { table_status_ = at(path(), load_table()); });
+  return table_status_;
+}
+
+Result<Digest> Reader::root() const {
+  CKPT_TRY(check_index());
+  return table_.back();
+}
+
+Status Reader::read(const Piece& piece, std::span<std::byte> out) const {
+  CKPT_TRY(check_index());
+  const std::uint64_t offset = frame_.payload + catalog().field(piece.field).offset + piece.start;
+  Status status = read_exact(*file_, offset, out);
+  if (status && digest_of(out) == table_[piece.index]) return {};
+  Failure failure =
+      status ? fail(Code::DigestMismatch, "{} is damaged (bytes {} to {}).", catalog().field_title(piece.field),
+                    with_commas(offset), with_commas(offset + out.size()))
+             : Failure(std::move(status.error()));
+  return Failure(catalog().about_field(piece.field, at(path(), at_offset(offset, std::move(failure)))));
+}
+
+Status Reader::check_zeros(std::uint64_t begin, std::uint64_t end, std::optional<std::size_t> after) const {
+  const std::string padding = CKPT_TRY(read_string(*file_, begin, end - begin));
+  const std::size_t stray = padding.find_first_not_of('\0');
+  if (stray == std::string::npos) return {};
+  return at_offset(begin + stray,
+                   fail(Code::NonZeroPadding, "the padding after {} is damaged (byte {}). Use another copy.",
+                        after ? catalog().field_title(*after) : "the manifest", with_commas(begin + stray)));
+}
+
+Status Reader::check_padding() const {
+  CKPT_TRY(check_zeros(frame_.manifest_end, frame_.payload, std::nullopt));
+  const std::span<const Field> fields = catalog().layout().fields();
+  for (std::size_t index = 0; index + 1 < fields.size(); ++index) {
+    const std::uint64_t end = fields[index].offset + fields[index].bytes;
+    CKPT_TRY(check_zeros(frame_.payload + end, frame_.payload + fields[index + 1].offset, index));
+  }
+  return {};
+}
+
+std::vector<Error> Reader::check_rest(const Work& /*work*/) const {
+  if (const Status padding = at(path(), check_padding()); !padding) return {padding.error()};
+  return {};
+}
+
+}  // namespace ckpt

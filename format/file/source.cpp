@@ -1,0 +1,98 @@
+#include "format/file/source.h"
+
+#include <algorithm>
+
+namespace ckpt {
+namespace {
+
+Status check_sizes(const Catalog& catalog, const FieldSpans& spans, bool may_skip) {
+  const std::span<const Field> fields = catalog.layout().fields();
+  if (spans.size() != fields.size()) {
+    return fail(Code::PlanMismatch, "there are {} buffers for {} fields.", spans.size(), fields.size());
+  }
+  for (std::size_t index = 0; index < fields.size(); ++index) {
+    if (spans[index].size() == fields[index].bytes || (may_skip && spans[index].empty())) continue;
+    return Failure(catalog.about_field(
+        index, fail(Code::PlanMismatch, "{} has {} bytes, but its buffer has {}.", catalog.field_title(index),
+                    with_commas(fields[index].bytes), with_commas(spans[index].size()))));
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Source>> MemorySource::make(Manifest manifest, FieldSpans spans) {
+  std::shared_ptr<const Catalog> catalog = CKPT_TRY(Catalog::make(std::move(manifest)));
+  CKPT_TRY(check_sizes(*catalog, spans, false));
+  return std::unique_ptr<Source>(new MemorySource(std::move(catalog), std::move(spans)));
+}
+
+Status MemorySource::read(const Piece& piece, std::span<std::byte> out) const {
+  std::ranges::copy(spans_[piece.field].subspan(piece.start, piece.bytes), out.begin());
+  return {};
+}
+
+Status read_fields(const Source& source, const FieldSpans& spans, const Work& work) {
+  const Catalog& catalog = source.catalog();
+  CKPT_TRY(check_sizes(catalog, spans, true));
+  return parallel_for(catalog.piece_count(), work, [&](std::uint64_t index, unsigned) {
+    const Piece piece = catalog.piece(index);
+    const std::span<std::byte> target = spans[piece.field];
+    return target.empty() ? Status() : source.read(piece, target.subspan(piece.start, piece.bytes));
+  });
+}
+
+Status stream_field(const Source& source, std::size_t field, std::uint64_t start, std::uint64_t bytes,
+                    const std::function<Status(std::span<const std::byte>)>& take) {
+  const Catalog& catalog = source.catalog();
+  const std::uint64_t field_bytes = catalog.field(field).bytes;
+  if (start > field_bytes || bytes > field_bytes - start) {
+    return Failure(catalog.about_field(field, fail(Code::PlanMismatch, "{} has only {} bytes.",
+                                                   catalog.field_title(field), with_commas(field_bytes))));
+  }
+  std::vector<std::byte> buffer;
+  while (bytes > 0) {
+    const Piece piece = catalog.piece(catalog.first_piece(field) + start / kPieceBytes);
+    buffer.resize(piece.bytes);
+    CKPT_TRY(source.read(piece, buffer));
+    const std::uint64_t skip = start - piece.start;
+    const std::uint64_t count = std::min(bytes, piece.bytes - skip);
+    CKPT_TRY(take(std::span(buffer).subspan(skip, count)));
+    start += count;
+    bytes -= count;
+  }
+  return {};
+}
+
+Status read_range(const Source& source, std::size_t field, std::uint64_t start, std::span<std::byte> out) {
+  return stream_field(source, field, start, out.size(), [&](std::span<const std::byte> part) {
+    std::ranges::copy(part, out.begin());
+    out = out.subspan(part.size());
+    return Status();
+  });
+}
+
+Status for_each_piece(const Catalog& catalog, std::uint64_t first, std::uint64_t end, const Work& work,
+                      const std::function<Status(const Piece&, std::span<std::byte> buffer)>& task) {
+  constexpr unsigned kMaxWorkers = 64;  // bounds the buffers; no storage device needs more
+  const Work bounded{std::clamp(work.threads, 1U, kMaxWorkers), work.poll};
+  std::vector<std::vector<std::byte>> buffers(bounded.threads);
+  return parallel_for(end - first, bounded, [&](std::uint64_t index, unsigned worker) {
+    const Piece piece = catalog.piece(first + index);
+    std::vector<std::byte>& buffer = buffers[worker];
+    if (buffer.size() < piece.bytes) buffer.resize(piece.bytes);
+    return task(piece, std::span(buffer).first(piece.bytes));
+  });
+}
+
+Result<Digest> field_digest(const Source& source, std::size_t field, const Work& work) {
+  const std::uint64_t first = source.catalog().first_piece(field);
+  const std::uint64_t end = source.catalog().first_piece(field + 1);
+  std::vector<Digest> digests(end - first);
+  CKPT_TRY(for_each_piece(source.catalog(), first, end, work, [&](const Piece& piece, std::span<std::byte> buffer) {
+    return source.read(piece, buffer).map([&] { digests[piece.index - first] = digest_of(buffer); });
+  }));
+  return digest_of(std::as_bytes(std::span(digests)));
+}
+
+}  // namespace ckpt

@@ -1,0 +1,17 @@
+// Floating-point elements of any width, as f32.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "format/layout/dtype.h"
+
+namespace ckpt {
+
+// Whether to_f32 takes this dtype: f64, f32, f16 and bf16.
+[[nodiscard]] constexpr bool converts_to_f32(DType dtype) { return dtype <= DType::bf16; }
+
+// Converts the out.size() elements of `bytes`, which need no alignment. Exact, except that f64 is rounded to nearest.
+void to_f32(DType dtype, std::span<const std::byte> bytes, std::span<float> out);
+
+}  // namespace ckpt

@@ -1,0 +1,40 @@
+#include "format/run/background.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "format/io/memory.h"
+
+namespace ckpt {
+
+void BackgroundSaver::start(std::unique_ptr<Source> source) {
+  if (busy()) throw std::logic_error("the last background save was not collected");
+  const std::uint64_t extent = source->catalog().layout().extent();
+  const std::uint64_t held = spare_.bytes().size();
+  const std::uint64_t wanted =
+      spare_bytes_ ? std::min(*spare_bytes_, extent) : std::min(extent / 3 * 2, (available_memory() + held) / 2);
+  if (wanted > held + held / 8) {
+    spare_ = Arena();
+    spare_ = Arena::allocate(wanted).value_or(Arena());  // without it, release() only waits longer
+  }
+  source_ = std::move(source);
+  snapshot_ = std::make_unique<Snapshot>(*source_, spare_.bytes());
+  pending_ = std::async(std::launch::async, [this] {
+    const std::unique_ptr<Snapshot, void (*)(Snapshot*)> finally(snapshot_.get(), [](Snapshot* s) { s->abandon(); });
+    return run_.commit(*snapshot_, {.threads = threads_});
+  });
+}
+
+void BackgroundSaver::release() {
+  if (busy()) snapshot_->release(threads_);
+}
+
+std::optional<BackgroundSaver::Outcome> BackgroundSaver::collect(std::chrono::milliseconds patience) {
+  if (!busy() || pending_.wait_for(patience) != std::future_status::ready) return std::nullopt;
+  Outcome outcome{source_->catalog().manifest().step.value_or(0), pending_.get()};
+  snapshot_.reset();
+  source_.reset();
+  return outcome;
+}
+
+}  // namespace ckpt

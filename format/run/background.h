@@ -1,0 +1,52 @@
+#pragma once
+
+#include <chrono>
+#include <future>
+#include <memory>
+#include <optional>
+
+#include "format/run/run_folder.h"
+#include "format/run/snapshot.h"
+
+namespace ckpt {
+
+// Commits steps on another thread, one at a time, and writes the file that a blocking commit would.
+//
+//   start(source);  ... only read the state ...  release();  ... change it ...  collect(kForever);
+//
+// All calls come from one thread. Destroying the saver waits for its save, but only collect() tells the outcome.
+class BackgroundSaver {
+ public:
+  struct Outcome {
+    std::uint64_t step;
+    Result<Written> written;
+  };
+  static constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
+
+  // `spare_bytes` bounds the memory for copies. By default it is two thirds of the state, or half of the free memory
+  // if that is less. Only as much becomes resident as a slow disk makes necessary.
+  BackgroundSaver(RunFolder& run, std::optional<std::uint64_t> spare_bytes, unsigned threads)
+      : run_(run), spare_bytes_(spare_bytes), threads_(threads) {}
+
+  [[nodiscard]] bool busy() const { return pending_.valid(); }
+
+  // The saver must not be busy. The source lives until its outcome is collected.
+  void start(std::unique_ptr<Source> source);
+
+  // Returns once the source's memory may change.
+  void release();
+
+  // The outcome of the save, if there is one and it ends within `patience`.
+  [[nodiscard]] std::optional<Outcome> collect(std::chrono::milliseconds patience);
+
+ private:
+  RunFolder& run_;
+  std::optional<std::uint64_t> spare_bytes_;
+  unsigned threads_;
+  Arena spare_;  // kept between saves: fresh pages cost as much as the copy
+  std::unique_ptr<Source> source_;
+  std::unique_ptr<Snapshot> snapshot_;
+  std::future<Result<Written>> pending_;  // last, so that it is waited for first
+};
+
+}  // namespace ckpt

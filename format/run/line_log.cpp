@@ -1,0 +1,86 @@
+#include "format/run/line_log.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "format/io/files.h"
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint64_t kChunkBytes = 1 << 20;
+
+// Calls visit(line, offset after its newline) for each whole line, until it returns false.
+template <class Visit>
+Status for_each_line(File& file, const Visit& visit) {
+  const std::uint64_t size = CKPT_TRY(file.size());
+  std::string line;
+  for (std::uint64_t offset = 0; offset < size;) {
+    const std::string chunk = CKPT_TRY(read_string(file, offset, std::min(kChunkBytes, size - offset)));
+    for (const char byte : chunk) {
+      ++offset;
+      if (byte != '\n') {
+        line += byte;
+        continue;
+      }
+      if (!visit(line, offset)) return {};
+      line.clear();
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+void LineLog::append(std::string_view line) {
+  const std::lock_guard lock(mutex_);
+  pending_.append(line).push_back('\n');
+  // Syncing now and then bounds what is kept in a run that seldom saves.
+  std::ignore = pending_.size() > kChunkBytes ? sync_locked() : write_pending();
+}
+
+Status LineLog::sync() {
+  const std::lock_guard lock(mutex_);
+  return sync_locked();
+}
+
+Status LineLog::write_pending() {
+  CKPT_TRY(write_all(*file_, durable_bytes_ + written_, bytes_of(pending_).subspan(written_)));
+  written_ = pending_.size();
+  return {};
+}
+
+Status LineLog::sync_locked() {
+  if (pending_.empty()) return {};
+  CKPT_TRY(write_pending());
+  written_ = 0;
+  CKPT_TRY(file_->sync());
+  durable_bytes_ += pending_.size();
+  pending_.clear();
+  return {};
+}
+
+Result<std::uint64_t> log_end(File& file, std::uint64_t step) {
+  std::uint64_t end = 0;
+  CKPT_TRY(for_each_line(file, [&](const std::string& line, std::uint64_t after) {
+    // The parser would stop at a zero byte, which is what a power cut leaves in a hole.
+    if (line.find('\0') != std::string::npos) return true;
+    const nlohmann::json entry = nlohmann::json::parse(line, nullptr, false);
+    if (!entry.is_object() || !entry.contains("step") || !entry["step"].is_number_unsigned()) return true;
+    if (entry["step"].get<std::uint64_t>() > step) return false;
+    end = after;
+    return true;
+  }));
+  return end;
+}
+
+Result<std::uint64_t> whole_lines_end(File& file) {
+  std::uint64_t end = 0;
+  CKPT_TRY(for_each_line(file, [&](const std::string&, std::uint64_t after) {
+    end = after;
+    return true;
+  }));
+  return end;
+}
+
+}  // namespace ckpt

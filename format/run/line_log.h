@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "format/io/file_system.h"
+
+namespace ckpt {
+
+// A file of JSON lines that only grows. It keeps the lines that are not yet durable, and writes them again after any
+// failure, so a passing error leaves no hole and a lasting one shows at the next sync. Thread-safe.
+class LineLog {
+ public:
+  // Appends after the file's `bytes`, which must be all that it has.
+  LineLog(std::unique_ptr<File> file, std::uint64_t bytes) : file_(std::move(file)), durable_bytes_(bytes) {}
+
+  void append(std::string_view line);  // without its newline
+  [[nodiscard]] Status sync();
+
+ private:
+  Status write_pending();
+  Status sync_locked();
+
+  std::mutex mutex_;
+  std::unique_ptr<File> file_;
+  std::uint64_t durable_bytes_;
+  std::string pending_;
+  std::size_t written_ = 0;  // of pending_
+};
+
+// Where the log of a run that goes on from `step` ends: after the last whole line of that step or an earlier one
+// that comes before any line of a later step.
+[[nodiscard]] Result<std::uint64_t> log_end(File& file, std::uint64_t step);
+
+// Where the file's last newline ends.
+[[nodiscard]] Result<std::uint64_t> whole_lines_end(File& file);
+
+}  // namespace ckpt

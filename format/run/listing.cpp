@@ -1,0 +1,122 @@
+#include "format/run/listing.h"
+
+#include <algorithm>
+#include <map>
+
+#include "format/io/files.h"
+#include "format/json.h"
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint64_t kMaxSmallFileBytes = 4096;
+
+std::optional<std::uint64_t> number_between(std::string_view name, std::string_view prefix, std::string_view suffix) {
+  if (name.size() < prefix.size() + suffix.size() || !name.starts_with(prefix) || !name.ends_with(suffix)) return {};
+  return parse_count(name.substr(prefix.size(), name.size() - prefix.size() - suffix.size()));
+}
+
+std::optional<std::uint64_t> step_of_file(std::string_view name) { return number_between(name, "step_", ".ckpt"); }
+std::optional<std::uint64_t> rollback_number(std::string_view name) { return number_between(name, "rollback_", ""); }
+
+// Only what a writer of this folder could have left: other people's files stay.
+bool is_temporary(std::string_view name) {
+  const auto stems = {"step_", "DONE_", kFlagsName, kLogName, kIntentName, kProbeName};
+  return name.ends_with(".tmp") && std::ranges::any_of(stems, [&](const char* stem) { return name.starts_with(stem); });
+}
+
+void put_first(std::vector<std::string>& names, const std::string& usual) {
+  std::ranges::sort(names, {}, [&](const std::string& name) { return std::pair(name != usual, name); });
+}
+
+bool has(const Json& object, const char* key, Json::value_t type) {
+  return object.is_object() && object.contains(key) && object[key].type() == type;
+}
+
+}  // namespace
+
+std::string step_file_name(std::uint64_t step) { return fmt::format("step_{:08}.ckpt", step); }
+
+std::string marker_name(std::uint64_t step) { return fmt::format("DONE_{:08}", step); }
+
+const StepNames* Listing::find(std::uint64_t step) const {
+  const auto found = std::ranges::find(steps, step, &StepNames::step);
+  return found == steps.end() ? nullptr : &*found;
+}
+
+Result<Listing> list_run(FileSystem& fs, const Path& folder) {
+  Listing listing;
+  std::map<std::uint64_t, StepNames> steps;
+  std::vector<std::string> entries = CKPT_TRY(fs.list(folder));
+  std::ranges::sort(entries);
+  for (const std::string& name : entries) {
+    if (const auto marked = number_between(name, "DONE_", "")) steps[*marked].markers.push_back(name);
+    if (const auto stored = step_of_file(name)) steps[*stored].files.push_back(name);
+    if (is_temporary(name)) listing.temporaries.push_back(name);
+    if (name == kFlagsName) listing.has_flags = true;
+    if (name != kIntentName) continue;
+    const Path path = folder / name;
+    const Result<Intent> intent = at(path.native(), read_whole(fs, path, kMaxSmallFileBytes).and_then(decode_intent));
+    if (!intent && intent.error().code == Code::NotFound) continue;  // the rollback has just finished
+    listing.intent = CKPT_TRY(intent);
+  }
+  for (auto& [step, names] : steps) {
+    names.step = step;
+    put_first(names.markers, marker_name(step));
+    put_first(names.files, step_file_name(step));
+    listing.steps.push_back(std::move(names));
+  }
+  return listing;
+}
+
+Result<Marker> read_marker(FileSystem& fs, const Path& folder, const StepNames& names) {
+  const Path path = folder / names.markers.at(0);
+  const Result<std::string> text = read_whole(fs, path, kMaxSmallFileBytes);
+  if (!text && text.error().code != Code::FileTooLarge) return Failure(text.error());
+  return at(path.native(), decode_marker(text.value_or(""), names.step));
+}
+
+std::string encode_marker(const Marker& marker) {
+  const Json object{{"step", marker.step},
+                    {"file", marker.file},
+                    {"bytes", marker.file_bytes},
+                    {"root", digest_text(marker.root)},
+                    {"healthy", marker.healthy}};
+  return object.dump() + "\n";
+}
+
+Result<Marker> decode_marker(std::string_view text, std::uint64_t step) {
+  const Json object = Json::parse(text, nullptr, false);
+  using Type = Json::value_t;
+  if (has(object, "step", Type::number_unsigned) && has(object, "file", Type::string) &&
+      has(object, "bytes", Type::number_unsigned) && has(object, "root", Type::string) &&
+      has(object, "healthy", Type::boolean)) {
+    const std::optional<Digest> root = parse_digest(object["root"].get<std::string>());
+    const Marker marker{object["step"], object["file"], object["bytes"], root.value_or(Digest()), object["healthy"]};
+    if (root && marker.step == step && step_of_file(marker.file) == step) return marker;
+  }
+  return fail(Code::MalformedMarker,
+              "the marker is {}. If it is deleted, a resume will verify the step's file and mark it again.",
+              text.empty() ? "empty or far too long" : "damaged, or is another step's");
+}
+
+std::string encode_intent(const Intent& intent) {
+  return Json{{"step", intent.step}, {"folder", intent.folder}}.dump() + "\n";
+}
+
+Result<Intent> decode_intent(std::string_view text) {
+  const Json object = Json::parse(text, nullptr, false);
+  if (has(object, "step", Json::value_t::number_unsigned) && has(object, "folder", Json::value_t::string)) {
+    const Intent intent{object["step"], object["folder"]};
+    if (rollback_number(intent.folder)) return intent;
+  }
+  return fail(Code::MalformedRunFile, "the record of a rollback is damaged. Delete it, and run `ckpt rollback` again.");
+}
+
+std::string next_rollback_name(const std::vector<std::string>& taken) {
+  std::uint64_t last = 0;
+  for (const std::string& name : taken) last = std::max(last, rollback_number(name).value_or(0));
+  return fmt::format("rollback_{:04}", last + 1);
+}
+
+}  // namespace ckpt

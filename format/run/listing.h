@@ -1,0 +1,72 @@
+// The names in a run folder and its small JSON files (specs/run.md). Nothing here changes the folder.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "format/file/digest.h"
+#include "format/io/file_system.h"
+
+namespace ckpt {
+
+inline constexpr const char* kFlagsName = "run.json";
+inline constexpr const char* kLogName = "log.jsonl";
+inline constexpr const char* kEventsName = "events.jsonl";
+inline constexpr const char* kAsideName = "aside";
+inline constexpr const char* kIntentName = "ROLLBACK";
+inline constexpr const char* kLockName = ".lock";
+inline constexpr const char* kProbeName = ".probe.tmp";
+
+[[nodiscard]] std::string step_file_name(std::uint64_t step);
+[[nodiscard]] std::string marker_name(std::uint64_t step);
+
+// Steps compare as numbers, so one may be spelled several ways. The spelling that a writer uses comes first.
+struct StepNames {
+  std::uint64_t step = 0;
+  std::vector<std::string> markers;
+  std::vector<std::string> files;
+  bool operator==(const StepNames&) const = default;
+};
+
+// A rollback that has begun: the steps after `step` count as gone, and belong in aside/`folder`.
+struct Intent {
+  std::uint64_t step = 0;
+  std::string folder;
+  bool operator==(const Intent&) const = default;
+};
+
+struct Listing {
+  std::vector<StepNames> steps;  // oldest first
+  std::vector<std::string> temporaries;
+  std::optional<Intent> intent;
+  bool has_flags = false;
+
+  [[nodiscard]] bool holds_a_run() const { return has_flags || !steps.empty(); }
+  [[nodiscard]] bool rolled_back(std::uint64_t step) const { return intent && step > intent->step; }
+  [[nodiscard]] const StepNames* find(std::uint64_t step) const;
+};
+
+[[nodiscard]] Result<Listing> list_run(FileSystem& fs, const Path& folder);
+
+struct Marker {
+  std::uint64_t step = 0;
+  std::string file;
+  std::uint64_t file_bytes = 0;
+  Digest root{};
+  bool healthy = false;
+};
+
+// The step must have a marker.
+[[nodiscard]] Result<Marker> read_marker(FileSystem& fs, const Path& folder, const StepNames& names);
+
+[[nodiscard]] std::string encode_marker(const Marker& marker);
+[[nodiscard]] std::string encode_intent(const Intent& intent);
+[[nodiscard]] Result<Marker> decode_marker(std::string_view text, std::uint64_t step);
+[[nodiscard]] Result<Intent> decode_intent(std::string_view text);
+
+// The name for the next rollback's folder, given the names in aside/.
+[[nodiscard]] std::string next_rollback_name(const std::vector<std::string>& taken);
+
+}  // namespace ckpt

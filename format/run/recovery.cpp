@@ -1,0 +1,152 @@
+// The half of RunFolder that goes back to a step: resume and rollback.
+#include <algorithm>
+
+#include "format/run/aside.h"
+#include "format/run/run_folder.h"
+
+namespace ckpt {
+namespace {
+
+std::string steps_text(const Listing& listing) {
+  constexpr std::size_t kMostShown = 20;
+  std::string text;
+  std::size_t shown = 0;
+  for (auto names = listing.steps.rbegin(); names != listing.steps.rend(); ++names) {
+    if (names->markers.empty() || listing.rolled_back(names->step)) continue;
+    if (shown++ == kMostShown) return "..., " + text;
+    text.insert(0, std::to_string(names->step) + (text.empty() ? "" : ", "));
+  }
+  return text.empty() ? "none" : text;
+}
+
+}  // namespace
+
+Result<Survey> RunFolder::survey(const Work& work) const {
+  return survey_run(fs_, folder_, Trust::unmarked_too, options_.check, work);
+}
+
+Status RunFolder::resume(const Survey& survey, const Work& work) {
+  log_.reset();
+  CKPT_TRY(remove_temporaries(fs_, folder_));
+  CKPT_TRY(remove_temporaries(fs_, folder_ / kAsideName));
+  CKPT_TRY(open_events());
+  if (const std::optional<Intent>& intent = survey.listing.intent) {
+    CKPT_TRY(finish_rollback(fs_, folder_, survey.listing));
+    record({"rolled_back", intent->step, say("Finished the rollback to step {}, which was cut short.", intent->step)});
+  }
+  for (const Skipped& skipped : survey.skipped) {
+    record({"skipped", skipped.step,
+            say("Skipped step {}, which moves to aside/: ", skipped.step) + describe(skipped.why), skipped.why.code});
+  }
+  CKPT_TRY(settle_steps(survey, work));
+  CKPT_TRY(cut_log(survey));
+  if (Status synced = fs_.sync_folder(folder_); !synced) {
+    log_.reset();
+    return synced;
+  }
+  newest_.reset();
+  if (!survey.chosen) return {};
+  newest_ = survey.chosen->step;
+  record({"resumed", *newest_, say("Resumed from step {}.", *newest_)});
+  prune();
+  return {};
+}
+
+Status RunFolder::open_events() {
+  std::unique_ptr<File> file = CKPT_TRY(fs_.open(folder_ / kEventsName, Access::update));
+  const std::uint64_t end = CKPT_TRY(whole_lines_end(*file));
+  CKPT_TRY(file->resize(end));
+  events_ = std::make_unique<LineLog>(std::move(file), end);
+  return {};
+}
+
+// Leaves every step up to the chosen one marked, and moves all else aside.
+Status RunFolder::settle_steps(const Survey& survey, const Work& work) {
+  if (!survey.chosen) return {};
+  std::vector<StepNames> unwanted;
+  for (const StepNames& names : survey.listing.steps) {
+    if (survey.listing.rolled_back(names.step)) continue;
+    if (names.step > survey.chosen->step) {
+      unwanted.push_back(names);
+    } else if (names.markers.empty() && names.step == survey.chosen->step) {
+      CKPT_TRY(mark(*survey.chosen, true));
+    } else if (names.markers.empty() && !CKPT_TRY(adopt(names, work))) {
+      unwanted.push_back(names);
+    }
+  }
+  return move_steps(fs_, folder_, unwanted, folder_ / kAsideName);
+}
+
+// Finishes the commit of an older file. False if it is damaged; one that merely cannot be read stays as it is.
+Result<bool> RunFolder::adopt(const StepNames& names, const Work& work) {
+  const Result<OpenStep> step = open_step(fs_, folder_, names);
+  Examination found;
+  if (step) found = CKPT_TRY(examine(*step->reader, options_.check, work));
+  if (step && found.damage.empty()) return mark(*step, found.unhealthy.empty()).map([] { return true; });
+  const Error& why = step ? found.damage.front() : step.error();
+  if (fault_of(why.code) == Fault::system) return true;
+  record({"skipped", names.step, "An unmarked file moves to aside/: " + describe(why), why.code});
+  return false;
+}
+
+Status RunFolder::mark(const OpenStep& step, bool healthy) {
+  // Somebody may have copied the file here, and not synced it.
+  const Path path = step.reader->path();
+  CKPT_TRY(fs_.open(path, Access::read).and_then(&File::sync));
+  const Digest root = CKPT_TRY(step.reader->root());
+  const Marker marker{step.step, path.filename(), step.reader->frame().file_bytes, root, healthy};
+  CKPT_TRY(write_atomically(fs_, folder_ / marker_name(step.step), encode_marker(marker)));
+  record({"adopted", step.step, say("Step {} had no marker; it verifies, and is now committed.", step.step)});
+  return {};
+}
+
+// Lines after the newest step will be written again, unless they belong to steps that were moved aside.
+Status RunFolder::cut_log(const Survey& survey) {
+  std::unique_ptr<File> file = CKPT_TRY(fs_.open(folder_ / kLogName, Access::update));
+  std::uint64_t end = 0;
+  if (survey.chosen) end = CKPT_TRY(log_end(*file, survey.chosen->step));
+  if (!survey.skipped.empty()) CKPT_TRY(copy_log_tail(fs_, *file, end, folder_ / kAsideName));
+  CKPT_TRY(file->resize(end));
+  CKPT_TRY(file->sync());
+  log_ = std::make_unique<LineLog>(std::move(file), end);
+  return {};
+}
+
+Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& work) {
+  Listing listing = CKPT_TRY(list_run(fs_, folder_));
+  const StepNames* target = listing.find(step);
+  if (target == nullptr || target->markers.empty() || listing.rolled_back(step)) {
+    return at(folder_.native(), fail(Code::NoUsableStep, "the run has no step {} to go back to. Its steps: {}.", step,
+                                     steps_text(listing)));
+  }
+  if (const Result<OpenStep> usable = open_usable_step(fs_, folder_, *target, options_.check, work); !usable) {
+    Error error = usable.error();
+    error.message += say(" Nothing was moved. The run's steps: {}.", steps_text(listing));
+    return Failure(std::move(error));
+  }
+
+  log_.reset();
+  CKPT_TRY(open_events());
+  const Path aside = folder_ / kAsideName;
+  std::optional<Path> moved_to;
+  if (listing.intent) {
+    moved_to = aside / listing.intent->folder;
+    CKPT_TRY(finish_rollback(fs_, folder_, listing));
+    listing = CKPT_TRY(list_run(fs_, folder_));
+  }
+  if (listing.steps.back().step > step) {
+    CKPT_TRY(make_folders(fs_, aside));
+    const std::vector<std::string> taken = CKPT_TRY(fs_.list(aside));
+    listing.intent = Intent{step, next_rollback_name(taken)};
+    moved_to = aside / listing.intent->folder;
+    CKPT_TRY(write_atomically(fs_, folder_ / kIntentName, encode_intent(*listing.intent)));
+    CKPT_TRY(finish_rollback(fs_, folder_, listing));
+  }
+  if (moved_to) {
+    record({"rolled_back", step,
+            say("Rolled back to step {}; the later steps are in aside/{}.", step, moved_to->filename().native())});
+  }
+  return moved_to;
+}
+
+}  // namespace ckpt

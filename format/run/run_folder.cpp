@@ -1,0 +1,109 @@
+// Opening a run and committing to it. Going back, by resume or rollback, is in recovery.cpp.
+#include "format/run/run_folder.h"
+
+#include <thread>
+
+#include "format/json.h"
+#include "format/run/prune.h"
+
+namespace ckpt {
+namespace {
+
+constexpr int kAttempts = 3;
+
+// Errors that have a cause of their own pass through; any other means that the mount lacks the operation.
+Failure unfit(const Path& folder, Error error) {
+  if (error.code == Code::Locked) {
+    return at(folder.native(),
+              fail(Code::Locked, "another writer is using this run: {} Wait for it, or stop it.", error.message));
+  }
+  if (error.code == Code::IoError) {
+    error.code = Code::UnfitFileSystem;
+    error.message += " A run needs rename, fsync and locks: choose a folder on another file system.";
+  }
+  error.path = folder;
+  return Failure(std::move(error));
+}
+
+}  // namespace
+
+Result<std::unique_ptr<RunFolder>> RunFolder::open(FileSystem& fs, Path folder, RunOptions options) {
+  CKPT_TRY(make_folders(fs, folder));
+  Result<std::unique_ptr<Lock>> lock = fs.lock(folder / kLockName);
+  if (!lock) return unfit(folder, std::move(lock.error()));
+  const Path probe = folder / kProbeName;
+  if (Status tried = write_atomically(fs, probe, "").and_then([&] { return fs.remove(probe); }); !tried) {
+    return unfit(folder, std::move(tried.error()));
+  }
+  return std::unique_ptr<RunFolder>(new RunFolder(fs, std::move(folder), std::move(options), std::move(*lock)));
+}
+
+Status RunFolder::write_flags(std::string_view json) { return write_atomically(fs_, folder_ / kFlagsName, json); }
+
+void RunFolder::log(std::string_view line) {
+  if (log_) log_->append(line);
+}
+
+void RunFolder::record(const Event& event) {
+  Json line{{"event", event.kind}, {"step", event.step}};
+  if (event.code) line["code"] = code_name(*event.code);
+  line["message"] = event.message;
+  if (events_) events_->append(json_line(line));
+  if (options_.on_event) options_.on_event(event);
+}
+
+Retry RunFolder::retry_policy(std::uint64_t step) {
+  return [this, step](const Error& error, int attempt) {
+    if (attempt == kAttempts) return false;
+    record({"retried", step, say("Saving step {} failed, and is tried again: ", step) + describe(error), error.code});
+    std::this_thread::sleep_for(options_.retry_pause * attempt * attempt);
+    return true;
+  };
+}
+
+Result<Written> RunFolder::commit(const Source& source, const Work& work) {
+  if (!log_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
+  const std::optional<std::uint64_t> named = source.catalog().manifest().step;
+  if (!named) return at(folder_.native(), fail(Code::BadUsage, "a checkpoint in a run needs a step."));
+  const std::uint64_t step = *named;
+  if (newest_ && step <= *newest_) return confirm_same(source, step, work);
+
+  const Retry retry = retry_policy(step);
+  const std::string name = step_file_name(step);
+  CKPT_TRY(with_retries(retry, [&] { return log_->sync(); }));
+  const Written written = CKPT_TRY(write_checkpoint(fs_, folder_ / name, source, options_.check, work, retry));
+  const std::string marker = encode_marker({step, name, written.file_bytes, written.root, !written.unhealthy});
+  const Path marker_path = folder_ / marker_name(step);
+  if (Status marked = with_retries(retry, [&] { return write_atomically(fs_, marker_path, marker); }); !marked) {
+    // The marker may have its name without being durable. It must not stand if this step is saved again.
+    std::ignore = fs_.remove(marker_path).and_then([&] { return fs_.sync_folder(folder_); });
+    return Failure(std::move(marked.error()));
+  }
+  newest_ = step;
+  prune();
+  return written;
+}
+
+Result<Written> RunFolder::confirm_same(const Source& source, std::uint64_t step, const Work& work) {
+  const Listing listing = CKPT_TRY(list_run(fs_, folder_));
+  if (const StepNames* names = listing.find(step); names != nullptr && !names->markers.empty()) {
+    const Marker marker = CKPT_TRY(read_marker(fs_, folder_, *names));
+    Written written = CKPT_TRY(hash_checkpoint(source, options_.check, work));
+    if (written.root == marker.root) return written;
+  }
+  return at(folder_.native(),
+            fail(Code::StepNotNewer,
+                 "cannot save another state as step {}: the run is at step {}, and a committed step is never "
+                 "rewritten. Save a later step, or go back with `ckpt rollback`.",
+                 step, newest_.value_or(0)));
+}
+
+// The step is safe by now, so a failure here only leaves more files than were asked for.
+void RunFolder::prune() {
+  if (const Status pruned = prune_steps(fs_, folder_, options_.keep); !pruned) {
+    record({"prune_failed", newest_.value_or(0), "Old steps could not be removed: " + describe(pruned.error()),
+            pruned.error().code});
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,82 @@
+// The one writer of a run folder (specs/run.md). Whenever it is cut off, by a kill or by a power cut:
+//   - a marker is never durable before its data, nor a step before its lines of the log;
+//   - a step whose commit() returned, or a newer one, is what the next resume finds;
+//   - a committed step is never rewritten, and nothing but pruning deletes one.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "format/file/writer.h"
+#include "format/run/line_log.h"
+#include "format/run/survey.h"
+
+namespace ckpt {
+
+// A line of events.jsonl.
+struct Event {
+  std::string kind;  // "resumed", "skipped", "adopted", "retried", "prune_failed", "rolled_back", "changed", ...
+  std::uint64_t step;
+  std::string message;  // safe to print
+  std::optional<Code> code;
+};
+
+struct RunOptions {
+  std::uint64_t keep = 0;  // the newest steps to keep; 0 keeps all
+  HealthCheck check;
+  std::function<void(const Event&)> on_event;  // called on the thread that commits, too
+  std::chrono::milliseconds retry_pause{250};  // before the second attempt at a save; four times that before the third
+};
+
+class RunFolder {
+ public:
+  // Makes the folder if need be, takes its lock, and tries what a save will need of the file system.
+  [[nodiscard]] static Result<std::unique_ptr<RunFolder>> open(FileSystem& fs, Path folder, RunOptions options);
+
+  [[nodiscard]] const Path& path() const { return folder_; }
+  void set_keep(std::uint64_t keep) { options_.keep = keep; }
+
+  // Finds the step to go on from, and changes nothing: the caller can still refuse it.
+  [[nodiscard]] Result<Survey> survey(const Work& work) const;
+
+  // Puts the folder as it was when the chosen step had just been committed. Needed once before what follows.
+  [[nodiscard]] Status resume(const Survey& survey, const Work& work);
+
+  [[nodiscard]] Status write_flags(std::string_view json);
+  void log(std::string_view line);  // a JSON object with an integer "step"; steps never go down
+  void record(const Event& event);
+
+  // Saves the source as the step in its manifest, and prunes. On success the marker is durable. A step at or below
+  // the newest is refused with StepNotNewer, unless the folder has that very state. One commit at a time.
+  [[nodiscard]] Result<Written> commit(const Source& source, const Work& work);
+
+  // Moves the steps after `step`, which must be usable, and their lines of the log into a new folder under aside/.
+  // Returns that folder, or nothing if there was nothing to move. It needs no resume() before, but one after.
+  [[nodiscard]] Result<std::optional<Path>> rollback(std::uint64_t step, const Work& work);
+
+ private:
+  RunFolder(FileSystem& fs, Path folder, RunOptions options, std::unique_ptr<Lock> lock)
+      : fs_(fs), folder_(std::move(folder)), options_(std::move(options)), lock_(std::move(lock)) {}
+
+  Status open_events();
+  Status settle_steps(const Survey& survey, const Work& work);
+  Result<bool> adopt(const StepNames& names, const Work& work);
+  Status mark(const OpenStep& step, bool healthy);
+  Status cut_log(const Survey& survey);
+  Result<Written> confirm_same(const Source& source, std::uint64_t step, const Work& work);
+  Retry retry_policy(std::uint64_t step);
+  void prune();
+
+  FileSystem& fs_;
+  Path folder_;
+  RunOptions options_;
+  std::unique_ptr<Lock> lock_;
+  std::unique_ptr<LineLog> log_;  // null until resume()
+  std::unique_ptr<LineLog> events_;
+  std::optional<std::uint64_t> newest_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,97 @@
+#include "format/run/survey.h"
+
+#include <algorithm>
+
+namespace ckpt {
+namespace {
+
+Failure none_usable(const Path& folder, const std::vector<Skipped>& skipped) {
+  constexpr std::size_t kMostShown = 10;
+  Failure failure = fail(Code::NoUsableStep, "the folder has steps, but none is usable. Nothing was changed.");
+  std::string& message = failure.value().message;
+  for (std::size_t index = 0; index < std::min(skipped.size(), kMostShown); ++index) {
+    message += "\n  " + describe(skipped[index].why);
+  }
+  if (skipped.size() > kMostShown) message += say("\n  and {} more", skipped.size() - kMostShown);
+  message += "\nPut back a good copy of a step file, or start again in another folder.";
+  return at(folder.native(), std::move(failure));
+}
+
+Result<Survey> survey_listing(FileSystem& fs, const Path& folder, Listing listing, Trust trust,
+                              const HealthCheck& check, const Work& work) {
+  Survey survey{.listing = std::move(listing)};
+  for (auto names = survey.listing.steps.rbegin(); names != survey.listing.steps.rend(); ++names) {
+    if (survey.listing.rolled_back(names->step) || (trust == Trust::marked_steps && names->markers.empty())) continue;
+    Result<OpenStep> step = open_usable_step(fs, folder, *names, check, work);
+    if (step) {
+      survey.chosen = std::move(*step);
+      return survey;
+    }
+    if (fault_of(step.error().code) == Fault::system) {
+      step.error().message += say(" Step {} may well be whole, so no older one is used in its place.", names->step);
+      return Failure(std::move(step.error()));
+    }
+    survey.skipped.push_back({names->step, std::move(step.error())});
+  }
+  if (!survey.skipped.empty()) return none_usable(folder, survey.skipped);
+  return survey;
+}
+
+}  // namespace
+
+Result<OpenStep> open_step(FileSystem& fs, const Path& folder, const StepNames& names) {
+  OpenStep open{.step = names.step};
+  if (!names.markers.empty()) open.marker = CKPT_TRY(read_marker(fs, folder, names));
+  const Path path = folder / (open.marker ? open.marker->file : names.files.at(0));
+  if (CKPT_TRY(fs.entry(path)) != Entry::file) {
+    return at(path.native(), fail(Code::MissingStepFile, "step {} has a marker, but its file is gone.", names.step));
+  }
+  open.reader = CKPT_TRY(Reader::open(fs, path));
+  const Digest root = CKPT_TRY(open.reader->root());
+  if (open.marker && (open.marker->root != root || open.marker->file_bytes != open.reader->frame().file_bytes)) {
+    return at(path.native(),
+              fail(Code::MarkerMismatch, "this is not the file that {} was written for; it may be another run's.",
+                   names.markers.front()));
+  }
+  if (const std::optional<std::uint64_t> inside = open.reader->catalog().manifest().step; inside != names.step) {
+    return at(path.native(), fail(Code::StepMismatch, "the file is named for step {}, but holds {}.", names.step,
+                                  inside ? say("step {}", *inside) : std::string("no step")));
+  }
+  return open;
+}
+
+Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names, const HealthCheck& check,
+                                  const Work& work) {
+  OpenStep open = CKPT_TRY(open_step(fs, folder, names));
+  CKPT_TRY(examine(*open.reader, check, work).and_then(&Examination::verdict));
+  if (open.marker && !open.marker->healthy) {
+    return at(open.reader->path(), fail(Code::NonFinite, "the step was marked unhealthy when it was saved."));
+  }
+  return open;
+}
+
+Result<Survey> survey_run(FileSystem& fs, const Path& folder, Trust trust, const HealthCheck& check, const Work& work) {
+  return survey_listing(fs, folder, CKPT_TRY(list_run(fs, folder)), trust, check, work);
+}
+
+Result<Survey> find_latest(FileSystem& fs, const Path& folder, const HealthCheck& check, const Work& work) {
+  constexpr int kMostListings = 100;
+  Listing listing = CKPT_TRY(list_run(fs, folder));
+  for (int listings = 1;; ++listings) {
+    Result<Survey> survey = survey_listing(fs, folder, listing, Trust::marked_steps, check, work);
+    if (survey && !survey->chosen) {
+      survey = at(folder.native(), fail(Code::NoUsableStep, "the folder has no committed step: no DONE_ marker."));
+    }
+    if (!survey && survey.error().code == Code::Cancelled) return survey;
+    // A step that is damaged stays so; one that vanished shows as a changed listing.
+    const bool vanished = !survey || std::ranges::any_of(survey->skipped, [](const Skipped& skipped) {
+      return skipped.why.code == Code::MissingStepFile;
+    });
+    if (!vanished || listings == kMostListings) return survey;
+    Listing again = CKPT_TRY(list_run(fs, folder));
+    if (again.steps == listing.steps && again.intent == listing.intent) return survey;
+    listing = std::move(again);
+  }
+}
+
+}  // namespace ckpt

@@ -10,6 +10,7 @@ include(cmake/Options.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(format)
+add_subdirectory(verify)
 add_subdirectory(trainer)
 
 if(CKPT_TESTS)

@@ -1,0 +1,125 @@
+#include "verify/health.h"
+
+#include <cstring>
+
+namespace ckpt {
+namespace {
+
+// How a float type spells its special values. Magnitudes are the bits below the sign.
+struct Encoding {
+  std::size_t width;
+  std::uint64_t first_special;  // the least magnitude that is not finite
+  bool has_infinity;            // which is then that magnitude; those above it are NaN
+};
+
+std::optional<Encoding> encoding_of(DType dtype) {
+  switch (dtype) {
+    case DType::f64:
+    case DType::c128:
+      return Encoding{8, 0x7ff0'0000'0000'0000, true};
+    case DType::f32:
+    case DType::c64:
+      return Encoding{4, 0x7f80'0000, true};
+    case DType::f16:
+    case DType::c32:
+      return Encoding{2, 0x7c00, true};
+    case DType::bf16:
+      return Encoding{2, 0x7f80, true};
+    case DType::f8e5m2:
+      return Encoding{1, 0x7c, true};
+    case DType::f8e4m3:
+      return Encoding{1, 0x7f, false};
+    default:
+      return std::nullopt;
+  }
+}
+
+// The types whose only special value is one byte, which is NaN.
+std::optional<int> nan_byte_of(DType dtype) {
+  if (dtype == DType::f8e4m3fnuz || dtype == DType::f8e5m2fnuz) return 0x80;
+  if (dtype == DType::f8e8m0) return 0xff;
+  return std::nullopt;
+}
+
+// Whether any element is special or, with `negative_mask` equal to `signs`, below zero. It tests a word of elements at
+// a time: adding `bias` to a magnitude carries into its sign bit exactly when it is special, and never further.
+__attribute__((target_clones("avx2", "default"))) bool any_suspect(const std::byte* bytes, std::size_t words,
+                                                                   std::uint64_t signs, std::uint64_t bias,
+                                                                   std::uint64_t negative_mask) {
+  std::uint64_t found = 0;
+  for (std::size_t index = 0; index < words; ++index) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes + index * sizeof word, sizeof word);
+    const std::uint64_t magnitudes = word & ~signs;
+    found |= (magnitudes + bias) | (word & negative_mask & (magnitudes + ~signs));
+  }
+  return (found & signs) != 0;
+}
+
+enum class Trouble { infinity, negative, nan };
+
+struct Suspect {
+  Trouble trouble;
+  std::size_t byte;  // in the piece
+};
+
+// The first trouble in the piece; with `pass_infinity`, the first infinity only if there is nothing worse.
+std::optional<Suspect> find_suspect(const Encoding& encoding, std::span<const std::byte> bytes, bool no_negatives,
+                                    bool pass_infinity) {
+  const std::uint64_t sign = std::uint64_t{1} << (8 * encoding.width - 1);
+  const std::uint64_t ones = ~std::uint64_t{0} / (sign | (sign - 1));  // 1 in each element of a word
+  const std::size_t words = bytes.size() / sizeof(std::uint64_t);
+  const bool suspect = any_suspect(bytes.data(), words, ones * sign, ones * (sign - encoding.first_special),
+                                   no_negatives ? ones * sign : 0);
+  std::optional<Suspect> infinity;
+  for (std::size_t byte = suspect ? 0 : words * sizeof(std::uint64_t); byte < bytes.size(); byte += encoding.width) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, bytes.data() + byte, encoding.width);
+    const std::uint64_t magnitude = bits & ~sign;
+    if (magnitude == encoding.first_special && encoding.has_infinity) {
+      if (!infinity) infinity = Suspect{Trouble::infinity, byte};
+      if (!pass_infinity) break;
+    } else if (magnitude >= encoding.first_special) {
+      return Suspect{Trouble::nan, byte};
+    } else if (no_negatives && bits > sign) {
+      return Suspect{Trouble::negative, byte};
+    }
+  }
+  return infinity;
+}
+
+}  // namespace
+
+std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece, std::span<const std::byte> bytes) {
+  const Field& field = catalog.field(piece.field);
+  const Storage& storage = catalog.storage_of(piece.field);
+  if (storage.role == Role::state && !storage.slot) return std::nullopt;
+
+  // AdamW's second moment is a slot when f32 cannot hold it.
+  const bool second_moment = field.kind == FieldKind::second_moment ||
+                             (storage.slot && storage.slot->name == "exp_avg_sq" && is_float(field.dtype));
+  std::optional<Suspect> suspect;
+  if (const std::optional<Encoding> encoding = encoding_of(field.dtype)) {
+    suspect = find_suspect(*encoding, bytes, second_moment, storage.maybe_buffer);
+  } else if (const std::optional<int> nan = nan_byte_of(field.dtype)) {
+    if (const void* found = std::memchr(bytes.data(), *nan, bytes.size())) {
+      suspect = Suspect{Trouble::nan, static_cast<std::size_t>(static_cast<const std::byte*>(found) - bytes.data())};
+    }
+  }
+  if (!suspect) return std::nullopt;
+
+  const bool warning = suspect->trouble == Trouble::infinity && storage.maybe_buffer;
+  const bool negative = suspect->trouble == Trouble::negative;
+  const char* what = negative ? "a negative value" : suspect->trouble == Trouble::nan ? "NaN" : "infinity";
+  const char* advice = warning    ? "That is harmless in a mask, and fatal in a weight."
+                       : negative ? "AdamW cannot have made it: the moments may be swapped. Use an earlier step."
+                                  : "The run had diverged by then: use an earlier step.";
+  const std::uint64_t element = (piece.start + suspect->byte) / dtype_width(field.dtype);
+  return Finding{
+      catalog.about_field(piece.field,
+                          fail(negative ? Code::NegativeSecondMoment : Code::NonFinite, "{} holds {} at element {}. {}",
+                               catalog.field_title(piece.field), what, with_commas(element), advice)),
+      warning};
+}
+
+}  // namespace ckpt

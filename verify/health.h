@@ -1,0 +1,13 @@
+#pragma once
+
+#include "format/file/examine.h"
+
+namespace ckpt {
+
+// The HealthCheck of specs/run.md. NaN or infinity in a weight, a moment or an optimizer's slot is NonFinite, and a
+// second moment below zero is NegativeSecondMoment. Other state may hold anything. Infinity in what may be a buffer
+// is only a warning.
+[[nodiscard]] std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece,
+                                                  std::span<const std::byte> bytes);
+
+}  // namespace ckpt

@@ -1,0 +1,123 @@
+#include "verify/validate.h"
+
+#include <algorithm>
+
+#include "format/json.h"
+#include "verify/health.h"
+
+namespace ckpt {
+namespace {
+
+bool is_damage(const Error& error) {
+  return fault_of(error.code) == Fault::rejected && error.code != Code::Unsupported && error.code != Code::NoUsableStep;
+}
+
+Report unopened(const Path& path, const Error& error) {
+  return {.path = path, .integrity = is_damage(error) ? Integrity::damaged : Integrity::unchecked, .problems = {error}};
+}
+
+Result<Report> validate_step(FileSystem& fs, const Path& folder, const StepNames& names, const Work& work) {
+  const Result<OpenStep> step = open_step(fs, folder, names);
+  if (step) return validate_source(*step->reader, work);
+  Report report =
+      unopened(folder / (names.files.empty() ? step_file_name(names.step) : names.files.front()), step.error());
+  report.step = names.step;
+  return report;
+}
+
+bool lost_its_marker(FileSystem& fs, const Path& folder, std::uint64_t step) {
+  const Result<Listing> now = list_run(fs, folder);
+  return now && (now->find(step) == nullptr || now->find(step)->markers.empty());
+}
+
+Status validate_run(FileSystem& fs, const Path& folder, const Work& work,
+                    const std::function<void(const Report&)>& take) {
+  // A writer may prune every listed step before its turn comes; then there are newer ones.
+  for (bool vanished = true; vanished;) {
+    vanished = false;
+    bool reported = false;
+    const Result<Listing> listing = list_run(fs, folder);
+    if (!listing) {
+      take(unopened(folder, listing.error()));
+      return {};
+    }
+    for (const StepNames& names : listing->steps) {
+      if (names.markers.empty() || listing->rolled_back(names.step)) continue;
+      const Report report = CKPT_TRY(validate_step(fs, folder, names, work));
+      if (!report.ok() && lost_its_marker(fs, folder, names.step)) {
+        vanished = true;
+        continue;
+      }
+      take(report);
+      reported = true;
+    }
+    if (reported) return {};
+  }
+  take(unopened(folder, at(folder.native(), fail(Code::NoUsableStep, "the run has no committed step.")).value()));
+  return {};
+}
+
+Json problems_json(const std::vector<Error>& errors) {
+  Json list = Json::array();
+  for (const Error& error : errors) {
+    Json problem{{"code", code_name(error.code)}};
+    if (!error.name.empty()) problem["name"] = error.name;
+    if (!error.field.empty()) problem["field"] = error.field;
+    if (error.offset) problem["offset"] = *error.offset;
+    problem["message"] = error.message;
+    list.push_back(std::move(problem));
+  }
+  return list;
+}
+
+}  // namespace
+
+std::string_view integrity_name(Integrity integrity) {
+  return integrity == Integrity::verified ? "verified" : integrity == Integrity::damaged ? "damaged" : "unchecked";
+}
+
+int Report::exit_code() const {
+  int highest = 0;
+  for (const Error& problem : problems) highest = std::max(highest, static_cast<int>(fault_of(problem.code)));
+  return highest;
+}
+
+Result<Report> validate_source(const Source& source, const Work& work) {
+  Examination found = CKPT_TRY(examine(source, check_health, work));
+  const Catalog& catalog = source.catalog();
+  Report report{.path = source.path(),
+                .format = std::string(source.format()),
+                .step = catalog.manifest().step,
+                .warnings = std::move(found.warnings),
+                .fields = catalog.layout().fields().size(),
+                .payload_bytes = catalog.layout().extent()};
+  if (std::ranges::any_of(found.damage, is_damage)) {
+    report.integrity = Integrity::damaged;
+  } else if (found.damage.empty() && source.has_checksums()) {
+    report.integrity = Integrity::verified;
+  }
+  report.problems = std::move(found.damage);
+  report.problems.insert(report.problems.end(), found.unhealthy.begin(), found.unhealthy.end());
+  return report;
+}
+
+Status validate_path(FileSystem& fs, const Path& path, const OpenOptions& options,
+                     const std::function<void(const Report&)>& take) {
+  if (is_run_folder(fs, path).value_or(false)) return validate_run(fs, path, options.work, take);
+  const Result<std::unique_ptr<Source>> source = open_source(fs, path, options);
+  if (!source && source.error().code == Code::Cancelled) return Failure(source.error());
+  take(source ? CKPT_TRY(validate_source(**source, options.work)) : unopened(path, source.error()));
+  return {};
+}
+
+std::string report_json(const Report& report) {
+  return json_line({{"path", report.path},
+                    {"ok", report.ok()},
+                    {"integrity", integrity_name(report.integrity)},
+                    {"format", report.format.empty() ? Json() : Json(report.format)},
+                    {"step", report.step ? Json(*report.step) : Json()},
+                    {"problems", problems_json(report.problems)},
+                    {"warnings", problems_json(report.warnings)}});
+}
+
+}  // namespace ckpt

@@ -1,11 +1,12 @@
 #include "trainer/kernels/parallel.h"
 
 #include <omp.h>
+#include <sys/mman.h>
 #include <xmmintrin.h>
 
 #include <atomic>
 #include <memory>
-#include <vector>
+#include <new>
 
 #include "trainer/kernels/isa.h"
 
@@ -28,14 +29,20 @@ class FlushDenormals {
   unsigned saved_;
 };
 
+// In huge pages where the system has them: a packed block then needs one TLB entry, and spreads evenly over the cache.
 float* thread_scratch(std::size_t floats) {
-  constexpr std::size_t kAlignment = 64;
-  thread_local std::vector<float> memory;
-  const std::size_t needed = floats + kAlignment / sizeof(float);
-  if (memory.size() < needed) memory.resize(needed);
-  void* start = memory.data();
-  std::size_t room = memory.size() * sizeof(float);
-  return static_cast<float*>(std::align(kAlignment, floats * sizeof(float), start, room));
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  struct Release {
+    void operator()(void* memory) const { operator delete(memory, std::align_val_t(kHugePage)); }
+  };
+  thread_local std::unique_ptr<void, Release> memory;
+  thread_local std::size_t bytes = 0;
+  if (const std::size_t needed = kernels::round_up(floats * sizeof(float), kHugePage); needed > bytes) {
+    memory.reset(operator new(needed, std::align_val_t(kHugePage)));
+    bytes = needed;
+    madvise(memory.get(), bytes, MADV_HUGEPAGE);
+  }
+  return static_cast<float*>(memory.get());
 }
 
 }  // namespace

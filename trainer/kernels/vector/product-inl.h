@@ -2,6 +2,10 @@
 
 namespace ckpt::kernels::CKPT_TARGET {
 
+[[gnu::always_inline]] inline void prefetch_run(const float* first, std::size_t floats) {
+  for (std::size_t i = 0; i < floats; i += kGroup) __builtin_prefetch(first + i);
+}
+
 // A block of a as the tiles read it: `first` is the top tile's factor.
 struct PackedBlock {
   Factor first;
@@ -14,7 +18,11 @@ inline PackedBlock pack_block(const Factor& a, Range rows, Range depth, float* p
     if (a.outer_stride <= kBlockDepth) return {{from, a.outer_stride, 1}, kTileRows * a.outer_stride};
     // A model's strides are multiples of large powers of two, and would use a fraction of the cache's sets.
     constexpr std::size_t kStride = kBlockDepth + kGroup;
-    copy_rows(from, a.outer_stride, rows.size(), depth.size(), packed, kStride);
+    constexpr std::size_t kAhead = 4;
+    for (std::size_t row = 0; row < rows.size(); ++row, from += a.outer_stride) {
+      if (row + kAhead < rows.size()) prefetch_run(from + kAhead * a.outer_stride, depth.size());
+      copy_rows(from, 0, 1, depth.size(), packed + row * kStride, 0);
+    }
     return {{packed, kStride, 1}, kTileRows * kStride};
   }
   constexpr std::size_t kTileStride = kTileRows * kBlockDepth + kGroup;
@@ -22,9 +30,7 @@ inline PackedBlock pack_block(const Factor& a, Range rows, Range depth, float* p
   const std::size_t whole_tiles = rows.size() / kTileRows;
   const std::size_t rest = rows.size() % kTileRows;
   for (std::size_t k = 0; k < depth.size(); ++k, from += a.depth_stride) {
-    if (k + kAhead < depth.size()) {
-      for (std::size_t i = 0; i < rows.size(); i += kGroup) __builtin_prefetch(from + kAhead * a.depth_stride + i);
-    }
+    if (k + kAhead < depth.size()) prefetch_run(from + kAhead * a.depth_stride, rows.size());
     float* to = packed + k * kTileRows;
     for (std::size_t tile = 0; tile < whole_tiles; ++tile, to += kTileStride) {
       std::memcpy(to, from + tile * kTileRows, kTileRows * sizeof(float));
@@ -80,9 +86,7 @@ class PanelPrefetcher {
 };
 
 [[gnu::always_inline]] inline void prefetch_tile(const float* corner, std::size_t stride, std::size_t rows) {
-  for (std::size_t row = 0; row < rows; ++row, corner += stride) {
-    for (std::size_t col = 0; col < kTileCols; col += kGroup) __builtin_prefetch(corner + col);
-  }
+  for (std::size_t row = 0; row < rows; ++row) prefetch_run(corner + row * stride, kTileCols);
 }
 
 // Finishes the sums of rows x cols outputs from `offset` on, while they are still in the L1 cache.

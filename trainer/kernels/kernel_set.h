@@ -39,15 +39,17 @@ struct Product {
   Finish finish = Finish::Keep;
   const float* other = nullptr;
   float* slope = nullptr;
+  float* row_sums = nullptr;  // receives a(i, 0) + a(i, 1) + ...; only if a's outer stride is 1
 };
 
-// A block of a, kBlockRows x kBlockDepth, stays in the L2 cache while panels of b pass through the L1 cache. A chain
+// A block of a, kBlockRows x kBlockDepth, stays in the L2 cache while panels of b, kPanelCols wide, pass by it. A chain
 // goes on from block to block, so these sizes affect only speed.
 inline constexpr std::size_t kBlockRows = 264;
 inline constexpr std::size_t kBlockDepth = 256;
+inline constexpr std::size_t kPanelCols = 64;
 inline constexpr std::size_t kWidestTile = 32;
 inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kBlockDepth + kGroup);
-inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kBlockDepth * kWidestTile;
+inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kBlockDepth * kPanelCols;
 
 // Attention takes this many queries at once, one a lane. It decides which masked terms enter a sum as zeros, so it is
 // the same on every instruction set.

@@ -98,14 +98,16 @@ void linear_backward_input(const LinearShape& shape, const float* d_out, const f
             .other = in_slope});
 }
 
-void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight) {
+void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,
+                            float* d_bias) {
   multiply({.rows = shape.outputs,
             .cols = shape.inputs,
             .depth = shape.rows,
             .a = {d_out, 1, shape.out_stride},
             .b = {in, 1, shape.inputs},
             .out = d_weight,
-            .out_stride = shape.inputs});
+            .out_stride = shape.inputs,
+            .row_sums = d_bias});
 }
 
 void linear_backward_bias(const LinearShape& shape, const float* d_out, float* d_bias) {

@@ -31,8 +31,9 @@ void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in
 void linear_backward_input(const LinearShape& shape, const float* d_out, const float* weight, float* d_in,
                            const float* in_slope = nullptr);
 
-// d_weight = d_out^T * in, summed in order of rows.
-void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight);
+// d_weight = d_out^T * in, summed in order of rows. Given a d_bias, it does linear_backward_bias on the way.
+void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,
+                            float* d_bias = nullptr);
 
 // d_bias[outputs] = the sum of d_out's rows, in order.
 void linear_backward_bias(const LinearShape& shape, const float* d_out, float* d_bias);

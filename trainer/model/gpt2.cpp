@@ -35,8 +35,11 @@ std::size_t count_frozen_layers(const Parameters& parameters) {
 
 void backward_linear(const LinearShape& shape, const Affine& layer, const float* in, const float* d_out, float* d_in,
                      const float* in_slope = nullptr) {
-  if (layer.bias.gradient != nullptr) linear_backward_bias(shape, d_out, layer.bias.gradient);
-  if (layer.weight.gradient != nullptr) linear_backward_weight(shape, d_out, in, layer.weight.gradient);
+  if (layer.weight.gradient != nullptr) {
+    linear_backward_weight(shape, d_out, in, layer.weight.gradient, layer.bias.gradient);
+  } else if (layer.bias.gradient != nullptr) {
+    linear_backward_bias(shape, d_out, layer.bias.gradient);
+  }
   linear_backward_input(shape, d_out, layer.weight.values, d_in, in_slope);
 }
 

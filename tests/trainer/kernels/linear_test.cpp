@@ -53,21 +53,22 @@ TEST_CASE("both backward products and the bias's gradient match their references
     const Doubles d_out = widen(x.like_out);
     const Doubles d_out_t = reference::transposed(d_out, shape.outputs);
     const Doubles d_in = reference::linear(d_out, reference::transposed(widen(x.weight), shape.inputs), shape.outputs);
+    const Doubles d_bias = reference::linear(d_out_t, Doubles(shape.rows, 1), shape.rows);
     Doubles sloped = d_in;
     for (std::size_t i = 0; i < sloped.size(); ++i) sloped[i] *= x.like_in[i];
     const auto compute = [&] {
       std::vector out{unwritten(x.in.size()), unwritten(x.in.size()), unwritten(x.weight.size()),
-                      unwritten(x.bias.size())};
+                      unwritten(x.bias.size()), unwritten(x.bias.size())};
       linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[0].data());
       linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[1].data(), x.like_in.data());
-      linear_backward_weight(shape, x.like_out.data(), x.in.data(), out[2].data());
+      linear_backward_weight(shape, x.like_out.data(), x.in.data(), out[2].data(), out[4].data());
       linear_backward_bias(shape, x.like_out.data(), out[3].data());
       return out;
     };
     check_kernel(
         compute,
-        {d_in, sloped, reference::linear(d_out_t, reference::transposed(widen(x.in), shape.inputs), shape.rows),
-         reference::linear(d_out_t, Doubles(shape.rows, 1), shape.rows)},
+        {d_in, sloped, reference::linear(d_out_t, reference::transposed(widen(x.in), shape.inputs), shape.rows), d_bias,
+         d_bias},
         3e-6);
   }
 }

@@ -1,4 +1,4 @@
-// One block of a matrix product: pack a block of a, then for each panel of b pack it and run down the block's tiles.
+// One block of a matrix product: pack a block of a, then for each panel of b pack it and sweep its tiles row by row.
 
 namespace ckpt::kernels::CKPT_TARGET {
 
@@ -12,21 +12,25 @@ struct PackedBlock {
   std::size_t tile_stride;
 };
 
+// For an a whose rows run along the depth.
 inline PackedBlock pack_block(const Factor& a, Range rows, Range depth, float* packed) {
-  const float* from = a.data + rows.begin * a.outer_stride + depth.begin * a.depth_stride;
-  if (a.depth_stride == 1) {
-    if (a.outer_stride <= kBlockDepth) return {{from, a.outer_stride, 1}, kTileRows * a.outer_stride};
-    // A model's strides are multiples of large powers of two, and would use a fraction of the cache's sets.
-    constexpr std::size_t kStride = kBlockDepth + kGroup;
-    constexpr std::size_t kAhead = 4;
-    for (std::size_t row = 0; row < rows.size(); ++row, from += a.outer_stride) {
-      if (row + kAhead < rows.size()) prefetch_run(from + kAhead * a.outer_stride, depth.size());
-      copy_rows(from, 0, 1, depth.size(), packed + row * kStride, 0);
-    }
-    return {{packed, kStride, 1}, kTileRows * kStride};
+  const float* from = a.data + rows.begin * a.outer_stride + depth.begin;
+  if (a.outer_stride <= 2 * kBlockDepth) return {{from, a.outer_stride, 1}, kTileRows * a.outer_stride};
+  // A model's long strides are multiples of large powers of two, and would use a fraction of the cache's sets.
+  constexpr std::size_t kStride = kBlockDepth + kGroup;
+  constexpr std::size_t kAhead = 4;
+  for (std::size_t row = 0; row < rows.size(); ++row, from += a.outer_stride) {
+    if (row + kAhead < rows.size()) prefetch_run(from + kAhead * a.outer_stride, depth.size());
+    copy_rows(from, 0, 1, depth.size(), packed + row * kStride, 0);
   }
+  return {{packed, kStride, 1}, kTileRows * kStride};
+}
+
+// For a transposed a, whose outer stride is 1. Adds each row's elements to its entry of `row_sums`, if there is one.
+inline PackedBlock pack_transposed_block(const Factor& a, Range rows, Range depth, float* packed, float* row_sums) {
   constexpr std::size_t kTileStride = kTileRows * kBlockDepth + kGroup;
   constexpr std::size_t kAhead = 8;
+  const float* from = a.data + rows.begin + depth.begin * a.depth_stride;
   const std::size_t whole_tiles = rows.size() / kTileRows;
   const std::size_t rest = rows.size() % kTileRows;
   for (std::size_t k = 0; k < depth.size(); ++k, from += a.depth_stride) {
@@ -36,23 +40,27 @@ inline PackedBlock pack_block(const Factor& a, Range rows, Range depth, float* p
       std::memcpy(to, from + tile * kTileRows, kTileRows * sizeof(float));
     }
     for (std::size_t i = 0; i < rest; ++i) to[i] = from[whole_tiles * kTileRows + i];
+    if (row_sums == nullptr) continue;
+    for (std::size_t i = 0; i + kLanes <= rows.size(); i += kLanes)
+      store(load(row_sums + i) + load(from + i), row_sums + i);
+    for (std::size_t i = rows.size() / kLanes * kLanes; i < rows.size(); ++i) row_sums[i] += from[i];
   }
   return {{packed, 1, kTileRows}, kTileStride};
 }
 
-// panel[depth, kTileCols], with zeros beyond the last column.
-inline void pack_panel(const Factor& b, Range cols, Range depth, float* panel) {
+// A panel is a strip[depth, kTileCols] for each column of tiles, with zeros beyond the last column.
+inline void pack_strip(const Factor& b, Range cols, Range depth, float* strip) {
   const float* from = b.data + cols.begin * b.outer_stride + depth.begin * b.depth_stride;
-  if (cols.size() < kTileCols) std::fill_n(panel, depth.size() * kTileCols, 0.0F);
+  if (cols.size() < kTileCols) std::fill_n(strip, depth.size() * kTileCols, 0.0F);
   if (b.depth_stride == 1) {
-    transpose(from, b.outer_stride, cols.size(), depth.size(), panel, kTileCols);
+    transpose(from, b.outer_stride, cols.size(), depth.size(), strip, kTileCols);
   } else if (cols.size() == kTileCols) {
-    for (std::size_t k = 0; k < depth.size(); ++k, from += b.depth_stride, panel += kTileCols) {
-      store(load(from), panel);
-      store(load(from + kLanes), panel + kLanes);
+    for (std::size_t k = 0; k < depth.size(); ++k, from += b.depth_stride, strip += kTileCols) {
+      store(load(from), strip);
+      store(load(from + kLanes), strip + kLanes);
     }
   } else {
-    copy_rows(from, b.depth_stride, depth.size(), cols.size(), panel, kTileCols);
+    copy_rows(from, b.depth_stride, depth.size(), cols.size(), strip, kTileCols);
   }
 }
 
@@ -130,44 +138,60 @@ inline void multiply_panel(const Product& p, const PackedBlock& block, const flo
   const std::size_t stride = p.out_stride;
   const bool finishes = depth.end == p.depth && p.finish != Finish::Keep;
   const float* const second = !finishes ? nullptr : p.other != nullptr ? p.other : p.slope;
-  const float* const bias = p.bias != nullptr ? p.bias + cols.begin : kZeros.data();
-  Tile tile{depth.size(), block.first, panel, kTileCols, bias, depth.begin == 0 ? 0 : stride, nullptr, stride};
+  Tile tile{depth.size(), block.first, panel, kTileCols, kZeros.data(), depth.begin == 0 ? 0 : stride, nullptr, stride};
   for (std::size_t row = rows.begin; row < rows.end; row += kTileRows) {
     const std::size_t height = std::min(kTileRows, rows.end - row);
-    const std::size_t offset = row * stride + cols.begin;
-    if (const std::size_t below = std::min(kTileRows, rows.end - row - height); below != 0) {
-      prefetch_tile(p.out + offset + height * stride, stride, below);
-    }
-    if (second != nullptr) prefetch_tile(second + offset, stride, height);
-    next_panel.step();
-
+    const std::size_t below = std::min(kTileRows, rows.end - row - height);
     tile.a.data = block.first.data + (row - rows.begin) / kTileRows * block.tile_stride;
-    tile.out = p.out + offset;
-    if (depth.begin != 0) tile.start = tile.out;
-    if (cols.size() == kTileCols) {
-      kMultiplyTile[height](tile);
-    } else {
-      multiply_narrow_tile(tile, height, cols.size());
+    for (std::size_t col = cols.begin; col < cols.end; col += kTileCols) {
+      const std::size_t offset = row * stride + col;
+      if (col + kTileCols < cols.end) {
+        prefetch_tile(p.out + offset + kTileCols, stride, height);
+      } else if (below != 0) {
+        prefetch_tile(p.out + (row + height) * stride + cols.begin, stride, below);
+      }
+      if (second != nullptr) prefetch_tile(second + offset, stride, height);
+      next_panel.step();
+
+      tile.b = panel + (col - cols.begin) * depth.size();
+      tile.out = p.out + offset;
+      if (depth.begin != 0) {
+        tile.start = tile.out;
+      } else if (p.bias != nullptr) {
+        tile.start = p.bias + col;
+      }
+      if (col + kTileCols <= cols.end) {
+        kMultiplyTile[height](tile);
+      } else {
+        multiply_narrow_tile(tile, height, cols.end - col);
+      }
     }
-    if (finishes) finish_sums(p, offset, height, cols.size());
+    if (finishes) finish_sums(p, row * stride + cols.begin, height, cols.size());
   }
 }
 
 inline void product(const Product& p, Range rows, Range cols, float* scratch) {
   float* const panel = scratch + kPackedBlockFloats;
-  const std::size_t tiles = divide_up(rows.size(), kTileRows);
+  const bool sums_rows = p.row_sums != nullptr && cols.begin == 0;
+  std::array<float, kBlockRows> row_sums{};
   const auto depth_from = [&](std::size_t k) { return Range{k, std::min(p.depth, k + kBlockDepth)}; };
-  const auto cols_from = [&](std::size_t col) { return Range{col, std::min(cols.end, col + kTileCols)}; };
+  const auto cols_from = [&](std::size_t col) { return Range{col, std::min(cols.end, col + kPanelCols)}; };
   for (Range depth = depth_from(0); depth.size() != 0; depth = depth_from(depth.end)) {
-    const PackedBlock block = pack_block(p.a, rows, depth, scratch);
+    const PackedBlock block =
+        p.a.outer_stride == 1 ? pack_transposed_block(p.a, rows, depth, scratch, sums_rows ? row_sums.data() : nullptr)
+                              : pack_block(p.a, rows, depth, scratch);
     for (Range part = cols_from(cols.begin); part.size() != 0; part = cols_from(part.end)) {
-      pack_panel(p.b, part, depth, panel);
+      for (std::size_t col = part.begin; col < part.end; col += kTileCols) {
+        pack_strip(p.b, {col, std::min(part.end, col + kTileCols)}, depth, panel + (col - part.begin) * depth.size());
+      }
       const bool wraps = part.end == cols.end;
+      const std::size_t tiles = divide_up(rows.size(), kTileRows) * divide_up(part.size(), kTileCols);
       const PanelPrefetcher next(p.b, cols_from(wraps ? cols.begin : part.end), wraps ? depth_from(depth.end) : depth,
                                  tiles);
       multiply_panel(p, block, panel, rows, part, depth, next);
     }
   }
+  if (sums_rows) std::copy_n(row_sums.data(), rows.size(), p.row_sums + rows.begin);
 }
 
 inline void row_product(const Product& p, Range cols) {

@@ -1,0 +1,101 @@
+"""The rows for arithmetic: training steps, and a linear layer's three products."""
+
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rows import Figures, Row, Settings, alternate, run
+
+TORCH_SIDE = Path(__file__).with_name("torch_side.py")
+WARM_UP_STEPS = 2
+PRODUCTS = {"forward": "forward, with bias", "backward_input": "input gradient", "backward_weight": "weight gradient"}
+
+
+@dataclass(frozen=True)
+class Training:
+    title: str
+    layers: int
+    heads: int
+    channels: int
+    vocab: int
+    batch: int
+    seq: int
+    timed_steps: int
+
+    def flags(self) -> list[str]:
+        sizes = {name: getattr(self, name) for name in ("layers", "heads", "channels", "vocab", "batch", "seq")}
+        sizes |= {"context": self.seq, "steps": WARM_UP_STEPS + self.timed_steps}
+        return [word for name, size in sizes.items() for word in (f"--{name}", str(size))]
+
+    def gflop(self) -> float:
+        """A step's matrix products, forward and backward. Attention counts only the keys that a query may see."""
+        weights = (12 * self.layers * self.channels + self.vocab) * self.channels
+        attention = self.layers * self.channels * (self.seq + 1)
+        return 6e-9 * self.batch * self.seq * (weights + attention)
+
+
+TRAININGS = [
+    Training("GPT-2 124M", 12, 12, 768, 50257, batch=4, seq=64, timed_steps=5),
+    Training("GPT-2 124M", 12, 12, 768, 50257, batch=1, seq=1024, timed_steps=3),
+    Training("4 layers, 4 heads, 128 channels, vocabulary 257", 4, 4, 128, 257, batch=16, seq=64, timed_steps=60),
+]
+
+
+def our_step(settings: Settings, training: Training) -> Figures:
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as folder:
+        text, out = Path(folder, "text"), Path(folder, "run")
+        text.write_text(" ".join(str(number**2) for number in range(20_000)))
+        quiet = ["--val-every", 0, "--sample-every", 0, "--save-every", 0]
+        finished = run(settings, [settings.ckpt, "train", "--out", out, "--train", text, *training.flags(), *quiet])
+        lines = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+    times = [line["ms"] for line in lines if "ms" in line]
+    return {"ms": statistics.median(times[WARM_UP_STEPS:]), "mb": finished.peak_mb}
+
+
+def their_step(settings: Settings, training: Training) -> Figures:
+    finished = run(settings, [sys.executable, TORCH_SIDE, "train", *training.flags()])
+    return {"ms": statistics.median(finished.json()[WARM_UP_STEPS:]), "mb": finished.peak_mb}
+
+
+def step_rows(settings: Settings) -> Iterator[Row]:
+    peak = run(settings, [settings.ckpt, "bench", "matmul", "--json"]).json()["peak_gflops"]
+    for training in TRAININGS:
+        sides = (partial(side, settings, training) for side in (our_step, their_step))
+        ours, theirs = alternate(settings, *sides)
+        share = training.gflop() / (ours["ms"] / 1000) / peak
+        yield Row(
+            f"a step of {training.title}, batch {training.batch} x {training.seq}",
+            f"{ours['ms']:,.0f} ms ({share:.0%} of peak), {ours['mb']:,.0f} MB",
+            f"PyTorch: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
+            f"{theirs['ms'] / ours['ms']:.2f}x the speed, {ours['mb'] / theirs['mb']:.2f}x the memory",
+        )
+
+
+def product_rows(settings: Settings) -> Iterator[Row]:
+    shape: dict[str, int] = {}
+
+    def our_products() -> Figures:
+        report = run(settings, [settings.ckpt, "bench", "matmul", "--json"]).json()
+        shape.update({name: report[name] for name in ("rows", "inputs", "outputs")})
+        return {"peak": report["peak_gflops"]} | {name: report["products"][name]["gflops"] for name in PRODUCTS}
+
+    def their_products(library: str) -> Figures:
+        flags = [f"--{name}={size}" for name, size in shape.items()]
+        return dict(run(settings, [sys.executable, TORCH_SIDE, library, *flags]).json())
+
+    ours, torch, onednn = alternate(
+        settings, our_products, partial(their_products, "products"), partial(their_products, "onednn-products")
+    )
+    for name, title in PRODUCTS.items():
+        peers = {peer: found[name] for peer, found in (("PyTorch", torch), ("oneDNN", onednn)) if name in found}
+        yield Row(
+            f"product {shape['rows']} x {shape['inputs']} x {shape['outputs']}: {title}",
+            f"{ours[name]:.0f} GFLOP/s ({ours[name] / ours['peak']:.0%} of peak)",
+            ", ".join(f"{peer}: {gflops:.0f}" for peer, gflops in peers.items()),
+            f"{ours[name] / max(peers.values()):.2f}x the faster",
+        )

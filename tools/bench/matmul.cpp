@@ -1,0 +1,163 @@
+#include "tools/bench/matmul.h"
+
+#include <cpuid.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <random>
+
+#include "format/file/arena.h"
+#include "format/layout/checked.h"
+#include "trainer/kernels/isa.h"
+#include "trainer/kernels/kernel_set.h"
+#include "trainer/kernels/linear.h"
+
+namespace ckpt {
+namespace {
+
+// One of the three products, and the same in the form that the reference reads.
+struct Form {
+  std::string name;
+  std::function<void()> run;
+  kernels::Product product;
+};
+
+std::string cpu_name() {
+  constexpr unsigned kFirstNameLeaf = 0x80000002;
+  std::array<unsigned, 13> words{};
+  for (std::size_t leaf = 0; leaf < 3; ++leaf) {
+    unsigned* const part = &words[4 * leaf];
+    __get_cpuid(kFirstNameLeaf + leaf, part, part + 1, part + 2, part + 3);
+  }
+  std::string name(reinterpret_cast<const char*>(words.data()));
+  name.erase(name.find_last_not_of(' ') + 1);
+  return name.erase(0, name.find_first_not_of(' '));
+}
+
+Result<Arena> random_matrix(std::uint64_t rows, std::uint64_t cols, std::mt19937& generator) {
+  Arena matrix = CKPT_TRY(Arena::allocate((Size(rows) * cols * sizeof(float)).saturated()));
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  for (float& value : matrix.as<float>()) value = uniform(generator);
+  return matrix;
+}
+
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// The best of many short bursts, since other work on the machine can only lower it.
+double peak_gflops() {
+  constexpr std::size_t kRounds = 4'000'000;
+  std::vector<double> operations(thread_count());
+  double best = 0;
+  for (int burst = 0; burst < 20; ++burst) {
+    const double seconds = seconds_of([&] {
+      kernels::parallel_tasks(operations.size(), 1, [&](std::size_t task, float* sink) {
+        *sink = 0.5F;
+        operations[task] = kernels::active_kernels().multiply_add_burst(kRounds, sink);
+      });
+    });
+    best = std::max(best, std::accumulate(operations.begin(), operations.end(), 0.0) / seconds / 1e9);
+  }
+  return best;
+}
+
+// Samples the last output, which lies in a ragged tile if any does, and then random ones.
+double sampled_error(const kernels::Product& p, std::mt19937& generator) {
+  double worst = 0;
+  double largest = 0;
+  for (int sample = 0; sample < 1000; ++sample) {
+    const std::size_t i = sample == 0 ? p.rows - 1 : generator() % p.rows;
+    const std::size_t j = sample == 0 ? p.cols - 1 : generator() % p.cols;
+    double sum = p.bias != nullptr ? p.bias[j] : 0;
+    for (std::size_t k = 0; k < p.depth; ++k) {
+      const double a = p.a.data[i * p.a.outer_stride + k * p.a.depth_stride];
+      sum += a * p.b.data[j * p.b.outer_stride + k * p.b.depth_stride];
+    }
+    const double difference = std::abs(sum - p.out[i * p.out_stride + j]);
+    if (std::isnan(difference)) return difference;
+    worst = std::max(worst, difference);
+    largest = std::max(largest, std::abs(sum));
+  }
+  return worst / largest;
+}
+
+Result<ProductSpeed> measure(const Form& form, std::uint64_t repeats, double peak, std::mt19937& generator) {
+  const kernels::Product& p = form.product;
+  form.run();
+  // Rounding errors add up like a random walk. One missing term would be about 1 / sqrt(depth) of an output.
+  const double tolerance = 5e-7 * std::sqrt(static_cast<double>(p.depth));
+  const double error = sampled_error(p, generator);
+  if (!(error <= tolerance)) {
+    return fail(Code::Diverged, "the {} product is off by {:.1e}, where rounding explains {:.1e}. Please report it.",
+                form.name, error, tolerance);
+  }
+  std::vector<double> seconds;
+  while (seconds.size() < repeats) seconds.push_back(seconds_of(form.run));
+  std::sort(seconds.begin(), seconds.end());
+  const double median = (seconds[(repeats - 1) / 2] + seconds[repeats / 2]) / 2;
+  const double gflops = 2e-9 * static_cast<double>(p.rows * p.cols) * static_cast<double>(p.depth) / median;
+  return ProductSpeed{form.name, error, gflops, gflops / peak};
+}
+
+}  // namespace
+
+Result<MatmulReport> bench_matmul(const MatmulOptions& options) {
+  const std::size_t rows = options.rows, inputs = options.inputs, outputs = options.outputs;
+  if (std::min({rows, inputs, outputs, options.repeats}) == 0) {
+    return fail(Code::BadUsage, "the rows, inputs, outputs and repeats must each be at least 1.");
+  }
+  std::mt19937 generator;
+  const Arena in_memory = CKPT_TRY(random_matrix(rows, inputs, generator));
+  const Arena weight_memory = CKPT_TRY(random_matrix(outputs, inputs, generator));
+  const Arena bias_memory = CKPT_TRY(random_matrix(outputs, 1, generator));
+  const Arena out_memory = CKPT_TRY(random_matrix(rows, outputs, generator));
+  float* const in = in_memory.as<float>().data();
+  float* const weight = weight_memory.as<float>().data();
+  float* const bias = bias_memory.as<float>().data();
+  float* const out = out_memory.as<float>().data();
+
+  // Each product overwrites the one matrix that it does not read.
+  const LinearShape shape{rows, inputs, outputs};
+  const Form forms[] = {
+      {"forward",
+       [&] { linear_forward(shape, in, weight, out, {.bias = bias}); },
+       {rows, outputs, inputs, {in, inputs, 1}, {weight, inputs, 1}, out, outputs, bias}},
+      {"backward_input",
+       [&] { linear_backward_input(shape, out, weight, in); },
+       {rows, inputs, outputs, {out, outputs, 1}, {weight, 1, inputs}, in, inputs}},
+      {"backward_weight",
+       [&] { linear_backward_weight(shape, out, in, weight); },
+       {outputs, inputs, rows, {out, 1, outputs}, {in, 1, inputs}, weight, inputs}},
+  };
+  MatmulReport report{options, cpu_name(), std::string(isa_name()), thread_count(), peak_gflops()};
+  for (const Form& form : forms) {
+    report.products.push_back(CKPT_TRY(measure(form, options.repeats, report.peak_gflops, generator)));
+  }
+  return report;
+}
+
+std::string matmul_json(const MatmulReport& report) {
+  nlohmann::ordered_json json{{"cpu", report.cpu},
+                              {"isa", report.isa},
+                              {"threads", report.threads},
+                              {"rows", report.options.rows},
+                              {"inputs", report.options.inputs},
+                              {"outputs", report.options.outputs},
+                              {"peak_gflops", report.peak_gflops}};
+  for (const ProductSpeed& product : report.products) {
+    json["products"][product.name] = {{"gflops", product.gflops},
+                                      {"share_of_peak", product.share_of_peak},
+                                      {"relative_error", product.relative_error}};
+  }
+  return json.dump();
+}
+
+}  // namespace ckpt

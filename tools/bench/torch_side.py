@@ -80,7 +80,7 @@ def plain_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> Pr
 
 
 def onednn_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> Products:
-    """Through the system's oneDNN, or none if it has none. PyTorch's own copy cannot write into existing memory."""
+    """Through the system's oneDNN, or none if it has none."""
     path = ctypes.util.find_library("dnnl")
     if path is None:
         return {}

@@ -17,6 +17,7 @@ struct AdamWStep {
 };
 
 // All four spans have one length. Updating a tensor range by range gives the same bytes as updating it whole.
+// Put a series of updates inside kernels::with_team, or each starts and joins the threads anew.
 void adamw_update(const AdamWStep& step, std::span<float> weight, std::span<float> first_moment,
                   std::span<float> second_moment, std::span<const float> gradient);
 

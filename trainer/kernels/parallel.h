@@ -21,6 +21,15 @@ constexpr Range split(std::size_t count, std::size_t unit, std::size_t parts, st
   return {std::min(count, units * index / parts * unit), std::min(count, units * (index + 1) / parts * unit)};
 }
 
+void run_team(void (*function)(const void*), const void* context);
+
+// Calls body() on this thread, and keeps the others ready for the kernels that it calls, which then meet at no barrier.
+// Worth it around any series of short kernels. Calls may nest. The body may wait, but must not throw.
+template <class Body>
+void with_team(const Body& body) {
+  run_team([](const void* context) { (*static_cast<const Body*>(context))(); }, &body);
+}
+
 using TaskFunction = void (*)(const void* context, std::size_t task, float* scratch);
 void run_tasks(std::size_t tasks, std::size_t scratch_floats, TaskFunction function, const void* context);
 

@@ -11,10 +11,11 @@ namespace ckpt::kernels {
 // ln(x) within 1e-12, for a positive, normal x; NaN for infinity and NaN.
 inline double portable_log(double x) {
   // x = 2^exponent * m with m in [sqrt(1/2), sqrt(2)), and ln(m) = 2 atanh((m - 1) / (m + 1)).
-  constexpr auto kLowest = std::bit_cast<std::int64_t>(std::numbers::sqrt2 / 2);
-  constexpr std::int64_t kFraction = (std::int64_t{1} << 52) - 1;
-  const auto above = static_cast<std::int64_t>(std::bit_cast<std::uint64_t>(x) - kLowest);
-  const auto exponent = static_cast<double>(above >> 52);
+  constexpr auto kLowest = std::bit_cast<std::uint64_t>(std::numbers::sqrt2 / 2);
+  constexpr std::uint64_t kFraction = (std::uint64_t{1} << 52) - 1;
+  const std::uint64_t above = std::bit_cast<std::uint64_t>(x) - kLowest + std::bit_cast<std::uint64_t>(1.0);
+  // The biased exponent becomes the fraction of 2^52: SSE2 has no vector conversion from 64-bit integers.
+  const double exponent = std::bit_cast<double>(above >> 52 | std::bit_cast<std::uint64_t>(0x1p52)) - (0x1p52 + 1023);
   const auto m = std::bit_cast<double>((above & kFraction) + kLowest);
   const double s = (m - 1) / (m + 1);
   const double z = s * s;

@@ -6,6 +6,7 @@
 #include "trainer/kernels/embedding.h"
 #include "trainer/kernels/layer_norm.h"
 #include "trainer/kernels/linear.h"
+#include "trainer/kernels/parallel.h"
 #include "trainer/kernels/softmax.h"
 
 namespace ckpt {
@@ -46,10 +47,12 @@ std::span<const float> Gpt2Decoder::next_probabilities(std::int32_t token, std::
   const std::size_t c = config_.channels;
   embedding_forward({&token, 1}, 1, c, parameters_.tokens.values, parameters_.positions.values + position * c,
                     buffers_.stream);
-  for (std::size_t layer = 0; layer < config_.layers; ++layer) run_block(layer, position);
-  normalise(parameters_.ln_f, buffers_.stream);
   const std::span<float> probabilities(buffers_.probabilities, config_.vocab);
-  linear_forward_row(c, config_.vocab, buffers_.narrow, parameters_.tokens.values, probabilities.data());
+  kernels::with_team([&] {
+    for (std::size_t layer = 0; layer < config_.layers; ++layer) run_block(layer, position);
+    normalise(parameters_.ln_f, buffers_.stream);
+    linear_forward_row(c, config_.vocab, buffers_.narrow, parameters_.tokens.values, probabilities.data());
+  });
   softmax(probabilities);
   return probabilities;
 }

@@ -5,6 +5,7 @@
 
 #include "trainer/kernels/adamw.h"
 #include "trainer/kernels/embedding.h"
+#include "trainer/kernels/parallel.h"
 #include "trainer/kernels/softmax.h"
 
 namespace ckpt {
@@ -80,17 +81,13 @@ Result<Gpt2> Gpt2::create(const ModelConfig& config, const State& state, std::ui
   return model;
 }
 
-float Gpt2::loss(Tokens inputs, Tokens targets) { return score(inputs, targets, false); }
+float Gpt2::loss(Tokens inputs, Tokens targets) { return run(inputs, targets, false); }
 
-float Gpt2::loss_and_gradients(Tokens inputs, Tokens targets) {
-  const float mean = score(inputs, targets, true);
-  if (is_batch(inputs) && is_batch(targets)) backward(inputs);
-  return mean;
-}
+float Gpt2::loss_and_gradients(Tokens inputs, Tokens targets) { return run(inputs, targets, true); }
 
 std::span<const float> Gpt2::logits(Tokens inputs) {
   if (!is_batch(inputs)) return {};
-  forward(inputs, false);
+  kernels::with_team([&] { forward(inputs, false); });
   return {activations_.logits, inputs.size() * logit_stride()};
 }
 
@@ -129,10 +126,15 @@ Attention Gpt2::attention(const BlockActivations& activations) const {
           activations.attention_statistics};
 }
 
-float Gpt2::score(Tokens inputs, Tokens targets, bool keeps_slopes) {
+float Gpt2::run(Tokens inputs, Tokens targets, bool with_gradients) {
   if (!is_batch(inputs) || !is_batch(targets)) return std::numeric_limits<float>::quiet_NaN();
-  forward(inputs, keeps_slopes);
-  return cross_entropy(activations_.logits, config_.vocab, logit_stride(), targets, activations_.row_losses);
+  float mean = 0;
+  kernels::with_team([&] {
+    forward(inputs, with_gradients);
+    mean = cross_entropy(activations_.logits, config_.vocab, logit_stride(), targets, activations_.row_losses);
+    if (with_gradients) backward(inputs);
+  });
+  return mean;
 }
 
 void Gpt2::forward(Tokens inputs, bool keeps_slopes) {

@@ -54,9 +54,9 @@ class Gpt2 {
   [[nodiscard]] LayerNorm norm(const Affine& parameters, const NormActivations& activations) const;
   [[nodiscard]] Attention attention(const BlockActivations& activations) const;
 
+  float run(Tokens inputs, Tokens targets, bool with_gradients);
   void forward(Tokens inputs, bool keeps_slopes);
   void forward_block(std::size_t layer, bool keeps_slopes);
-  float score(Tokens inputs, Tokens targets, bool keeps_slopes);
   void backward(Tokens inputs);
   void backward_block(std::size_t layer);
   void backward_norm(const Affine& parameters, const NormActivations& activations, bool adds_to_stream);

@@ -1,7 +1,8 @@
-// The choice of instruction set, the floating-point mode, and the scalar functions.
+// The choice of instruction set, the threads, the floating-point mode, and the scalar functions.
 #include <doctest/doctest.h>
 
 #include <cmath>
+#include <thread>
 
 #include "tests/trainer/kernels/support.h"
 #include "trainer/kernels/adamw.h"
@@ -27,6 +28,25 @@ TEST_CASE("a cap lowers the instruction set, and an unknown one is refused") {
 
   REQUIRE(select_isa(""));
   CHECK(isa_name() == best);
+}
+
+TEST_CASE("a team runs every task of every job exactly once, and a job ends only after its tasks") {
+  const Machine machine(kernels::active_kernels(), 5);
+  std::vector<int> runs(12);
+  std::vector<int> expected(12);
+  bool in_step = true;
+  kernels::with_team([&] {
+    for (std::size_t job = 0; job < 5000; ++job) {
+      const std::size_t tasks = job % (runs.size() + 1);
+      kernels::parallel_tasks(tasks, 0, [&](std::size_t task, float*) {
+        if (job % 64 == 0) std::this_thread::yield();
+        ++runs[task];
+      });
+      for (std::size_t task = 0; task < tasks; ++task) ++expected[task];
+      in_step = in_step && runs == expected;
+    }
+  });
+  CHECK(in_step);
 }
 
 TEST_CASE("every thread flushes denormals inside a kernel, and the caller's mode returns afterwards") {

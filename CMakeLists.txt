@@ -12,6 +12,7 @@ include(cmake/Dependencies.cmake)
 add_subdirectory(format)
 add_subdirectory(verify)
 add_subdirectory(trainer)
+add_subdirectory(tools/cli)
 
 if(CKPT_TESTS)
   enable_testing()

@@ -15,6 +15,8 @@ Result<std::unique_ptr<Source>> open_file(FileSystem& fs, const Path& path) {
   return Reader::open(std::move(file));
 }
 
+}  // namespace
+
 Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder, const OpenOptions& options) {
   Survey survey = CKPT_TRY(find_latest(fs, folder, options.check, options.work));
   if (options.on_skip) {
@@ -22,8 +24,6 @@ Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder, 
   }
   return std::move(survey.chosen->reader);
 }
-
-}  // namespace
 
 Result<bool> is_run_folder(FileSystem& fs, const Path& path) {
   if (CKPT_TRY(fs.entry(path)) != Entry::folder) return false;

@@ -18,6 +18,9 @@ struct OpenOptions {
 // Whether the path is a folder of our own steps, as opposed to a file or another program's folder.
 [[nodiscard]] Result<bool> is_run_folder(FileSystem& fs, const Path& path);
 
+[[nodiscard]] Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder,
+                                                          const OpenOptions& options);
+
 // A run folder means its newest usable step.
 [[nodiscard]] Result<std::unique_ptr<Source>> open_source(FileSystem& fs, const Path& path, const OpenOptions& options);
 

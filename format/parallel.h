@@ -9,6 +9,8 @@
 
 namespace ckpt {
 
+inline constexpr unsigned kMaxThreads = 1024;  // the most that a user may ask for
+
 // The CPUs that this process may run on.
 [[nodiscard]] unsigned available_threads();
 

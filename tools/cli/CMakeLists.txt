@@ -1,0 +1,16 @@
+add_executable(
+  ckpt_command
+  cat.cpp
+  command.cpp
+  fold.cpp
+  inspect.cpp
+  latest.cpp
+  layout.cpp
+  main.cpp
+  output.cpp
+  plan_json.cpp
+  rollback.cpp
+  validate.cpp)
+target_link_libraries(ckpt_command PRIVATE ckpt_verify CLI11::CLI11)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS CKPT_VERSION="${PROJECT_VERSION}")
+set_target_properties(ckpt_command PROPERTIES OUTPUT_NAME ckpt RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,54 @@
+// What a command is. Only main.cpp knows the argument parser, which is slow to compile.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "format/result.h"
+
+namespace ckpt::cli {
+
+// One positional argument ("PATH") or flag ("--json").
+struct Argument {
+  std::string name;
+  std::string help;
+  std::function<Status(const std::string&)> take;  // once for each value; a flag without a value is given ""
+  std::string value_name;                          // "N"; empty for a flag without a value
+  bool required = false;                           // a positional argument always is
+  bool many = false;
+  std::string group = "Options";
+};
+
+class Command {
+ public:
+  struct Help {
+    std::string name;
+    std::string summary;
+    std::string examples;
+  };
+
+  virtual ~Command() = default;
+  [[nodiscard]] virtual Help help() const = 0;
+  [[nodiscard]] virtual std::vector<Argument> arguments() = 0;
+  // The exit code. An error is printed, and its fault is the exit code.
+  [[nodiscard]] virtual Result<int> run() = 0;
+};
+
+[[nodiscard]] Argument positional(std::string name, std::string& target, std::string help);
+[[nodiscard]] Argument positionals(std::string name, std::vector<std::string>& target, std::string help);
+[[nodiscard]] Argument flag(std::string name, bool& target, std::string help);
+[[nodiscard]] Argument option(std::string name, std::string value_name, std::string& target, std::string help);
+[[nodiscard]] Argument threads_option(unsigned& target);
+
+[[nodiscard]] std::unique_ptr<Command> bench_command();
+[[nodiscard]] std::unique_ptr<Command> cat_command();
+[[nodiscard]] std::unique_ptr<Command> inspect_command();
+[[nodiscard]] std::unique_ptr<Command> latest_command();
+[[nodiscard]] std::unique_ptr<Command> layout_command();
+[[nodiscard]] std::unique_ptr<Command> rollback_command();
+[[nodiscard]] std::unique_ptr<Command> train_command();
+[[nodiscard]] std::unique_ptr<Command> validate_command();
+
+}  // namespace ckpt::cli

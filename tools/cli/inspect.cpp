@@ -1,0 +1,154 @@
+#include <fmt/format.h>
+
+#include <array>
+
+#include "format/json.h"
+#include "tools/cli/command.h"
+#include "tools/cli/fold.h"
+#include "tools/cli/output.h"
+#include "verify/summary.h"
+
+namespace ckpt::cli {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string brief(const Value& value) {
+  constexpr std::size_t kLongest = 200;
+  const std::string text = json_line(plain_json(value));
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+void print_totals(const Source& source) {
+  const Catalog& catalog = source.catalog();
+  const Manifest& manifest = catalog.manifest();
+  print(say("{}: {}{}, {}", source.path(), source.format(), manifest.step ? say(", step {}", *manifest.step) : "",
+            human_bytes(catalog.layout().extent())));
+  struct Total {
+    std::uint64_t fields = 0, elements = 0, bytes = 0;
+  };
+  std::array<Total, 4> totals;  // by role, then the moments
+  for (const Field& field : catalog.layout().fields()) {
+    Total& total =
+        totals.at(field.kind == FieldKind::data ? static_cast<std::size_t>(manifest.plan[field.storage].role) : 3);
+    ++total.fields;
+    total.elements += field.elements;
+    total.bytes += field.bytes;
+  }
+  Rows rows;
+  for (std::size_t index = 0; index < totals.size(); ++index) {
+    const Total& total = totals.at(index);
+    if (total.fields == 0) continue;
+    rows.push_back({say("  {}", index == 3 ? "moments" : role_name(static_cast<Role>(index))),
+                    with_commas(total.fields) + (total.fields == 1 ? " tensor " : " tensors"),
+                    with_commas(total.elements) + " values", human_bytes(total.bytes)});
+  }
+  if (!manifest.omitted.empty()) rows.push_back({"  omitted", with_commas(manifest.omitted.size()) + " tensors"});
+  print_table(rows, "lrrr");
+}
+
+void print_optimizers(const Manifest& manifest) {
+  std::size_t number = 0;
+  for (const Optimizer& optimizer : manifest.optimizers) {
+    print(say("\n{}: {}", optimizer.name.empty() ? "optimizer" : optimizer.name,
+              optimizer.class_name.empty() ? "class unknown" : optimizer.class_name));
+    for (const Group& group : optimizer.groups) {
+      std::string line = say("  group {}: {} members", number++, with_commas(group.members.size()));
+      for (const Value::Pair& option : group.options) {
+        const auto* key = option.key.as<std::string>();
+        if (option.value.is_null() || option.value == Value(false)) continue;
+        line += say(", {} {}", key != nullptr ? *key : brief(option.key), brief(option.value));
+      }
+      print(line);
+    }
+  }
+}
+
+std::string notes_on(const Storage& storage) {
+  std::vector<std::string> notes;
+  for (const std::string& alias : storage.aliases) notes.push_back(say("also {}", alias));
+  if (storage.slot) notes.push_back(say("slot {}", storage.slot->name));
+  if (storage.attachment) notes.emplace_back("attachment");
+  if (storage.moment_dtype) notes.push_back(say("moments were {}", dtype_name(*storage.moment_dtype)));
+  if (!storage.block_type.empty()) notes.push_back(say("{} blocks", storage.block_type));
+  return fmt::format("{}", fmt::join(notes, ", "));
+}
+
+void print_storages(const Catalog& catalog, bool all) {
+  const std::vector<std::optional<std::size_t>> groups = groups_by_storage(catalog);
+  const auto or_dash = [](const auto& number) { return number ? std::to_string(*number) : "-"; };
+  std::vector<Foldable> items;
+  Rows details;
+  const auto add = [&](const std::string& name, std::vector<std::string> cells) {
+    items.push_back({name, all ? name : fmt::format("{}", fmt::join(cells, "\n"))});
+    details.push_back(std::move(cells));
+  };
+  for (std::size_t index = 0; index < catalog.plan().size(); ++index) {
+    const Storage& storage = catalog.plan()[index];
+    add(storage.name,
+        {std::string(role_name(storage.role)), std::string(dtype_name(storage.dtype)), shape_text(storage.shape),
+         human_bytes(catalog.field(index).bytes), or_dash(storage.step), or_dash(groups[index]), notes_on(storage)});
+  }
+  for (const Omitted& weight : catalog.manifest().omitted) {
+    add(weight.name, {"omitted", std::string(dtype_name(weight.dtype)), shape_text(weight.shape)});
+  }
+  Rows rows{{"name", "count", "role", "dtype", "shape", "size", "step", "group"}};
+  for (const Fold& fold : fold_layers(items)) {
+    rows.push_back({printable(fold.name), with_commas(fold.count)});
+    rows.back().insert(rows.back().end(), details[fold.first].begin(), details[fold.first].end());
+  }
+  print("");
+  print_table(rows, "lrlllrrrl");
+}
+
+void print_metadata(const Value& metadata) {
+  constexpr std::size_t kMostShown = 40;
+  if (metadata.is_null()) return;
+  print("\nmetadata");
+  const auto* map = metadata.as<Value::Map>();
+  if (map == nullptr) return print("  " + brief(metadata));
+  for (std::size_t index = 0; index < std::min(map->size(), kMostShown); ++index) {
+    const Value::Pair& pair = (*map)[index];
+    const auto* key = pair.key.as<std::string>();
+    print(say("  {}: {}", key != nullptr ? *key : brief(pair.key), brief(pair.value)));
+  }
+  if (map->size() > kMostShown) print(say("  ... and {} more; --json has all.", map->size() - kMostShown));
+}
+
+class InspectCommand final : public Command {
+ public:
+  [[nodiscard]] Help help() const override {
+    return {"inspect", "Show what is inside a checkpoint, from its manifest alone",
+            "  ckpt inspect run\n"
+            "  ckpt inspect model.ckpt --json | jq '.storages[].name'"};
+  }
+
+  std::vector<Argument> arguments() override {
+    return {positional("PATH", path_, "A checkpoint or a run folder"),
+            flag("--json", json_, "Print everything as JSON"), flag("--all", all_, "Give every layer its own rows")};
+  }
+
+  Result<int> run() override {
+    const std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), path_, open_options()));
+    if (json_) {
+      print(summary_json(*source));
+      return 0;
+    }
+    print_totals(*source);
+    print_optimizers(source->catalog().manifest());
+    print_storages(source->catalog(), all_);
+    print_metadata(source->catalog().manifest().metadata);
+    return 0;
+  }
+
+ private:
+  std::string path_;
+  bool json_ = false;
+  bool all_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> inspect_command() { return std::make_unique<InspectCommand>(); }
+
+}  // namespace ckpt::cli

@@ -1,0 +1,82 @@
+#include "verify/summary.h"
+
+#include "format/json.h"
+
+namespace ckpt {
+namespace {
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json storage_json(const Storage& storage, std::optional<std::size_t> group) {
+  Json entry{{"name", storage.name},   {"role", role_name(storage.role)}, {"dtype", dtype_name(storage.dtype)},
+             {"shape", storage.shape}, {"aliases", storage.aliases},      {"step", or_null(storage.step)},
+             {"group", or_null(group)}};
+  if (!storage.init.empty()) entry["init"] = storage.init;
+  if (const std::optional<Slot>& slot = storage.slot) {
+    entry["slot"] = {{"owner", slot->owner}, {"name", slot->name}, {"optimizer", slot->optimizer}};
+  }
+  if (storage.attachment) entry["attachment"] = true;
+  if (storage.maybe_buffer) entry["maybe_buffer"] = true;
+  if (storage.moment_dtype) entry["moment_dtype"] = dtype_name(*storage.moment_dtype);
+  if (!storage.stride_order.empty()) entry["stride_order"] = storage.stride_order;
+  if (storage.requires_grad) entry["requires_grad"] = *storage.requires_grad;
+  if (!storage.block_type.empty()) entry["block_type"] = storage.block_type;
+  return entry;
+}
+
+}  // namespace
+
+std::vector<std::optional<std::size_t>> groups_by_storage(const Catalog& catalog) {
+  std::vector<std::optional<std::size_t>> groups(catalog.plan().size());
+  std::size_t number = 0;
+  for (const Optimizer& optimizer : catalog.manifest().optimizers) {
+    for (const Group& group : optimizer.groups) {
+      for (const Member& member : group.members) {
+        const std::optional<std::size_t> storage = catalog.find(member.name);
+        if (storage && !groups[*storage]) groups[*storage] = number;
+      }
+      ++number;
+    }
+  }
+  return groups;
+}
+
+std::string summary_json(const Source& source) {
+  const Manifest& manifest = source.catalog().manifest();
+  const std::vector<std::optional<std::size_t>> membership = groups_by_storage(source.catalog());
+  Json storages = Json::array();
+  for (std::size_t index = 0; index < manifest.plan.size(); ++index) {
+    storages.push_back(storage_json(manifest.plan[index], membership[index]));
+  }
+  Json groups = Json::array();
+  Json optimizers = Json::array();
+  for (const Optimizer& optimizer : manifest.optimizers) {
+    Json numbers = Json::array();
+    for (const Group& group : optimizer.groups) {
+      numbers.push_back(groups.size());
+      groups.push_back(plain_json(group.options));
+    }
+    optimizers.push_back({{"name", optimizer.name}, {"class", optimizer.class_name}, {"groups", std::move(numbers)}});
+  }
+  Json omitted = Json::array();
+  for (const Omitted& weight : manifest.omitted) {
+    omitted.push_back({{"name", weight.name},
+                       {"dtype", dtype_name(weight.dtype)},
+                       {"shape", weight.shape},
+                       {"aliases", weight.aliases},
+                       {"digest", digest_text(weight.digest)}});
+  }
+  Json summary{{"format", source.format()}, {"path", source.path()}, {"step", or_null(manifest.step)}};
+  summary["storages"] = std::move(storages);
+  summary["groups"] = std::move(groups);
+  summary["optimizers"] = std::move(optimizers);
+  summary["omitted"] = std::move(omitted);
+  summary["extent"] = source.catalog().layout().extent();
+  summary["metadata"] = plain_json(manifest.metadata);
+  return json_line(summary);
+}
+
+}  // namespace ckpt

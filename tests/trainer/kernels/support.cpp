@@ -87,3 +87,6 @@ void check_kernel(const Computation& compute, const std::vector<Doubles>& expect
 }
 
 }  // namespace ckpt::testing
+
+// LLVM's OpenMP runtime loses a buffer when the number of threads changes within a process, as it does in these tests.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libomp.so\n"; }

@@ -1,0 +1,95 @@
+#include "trainer/checkpoint.h"
+
+#include <algorithm>
+
+#include "trainer/data/loader.h"
+#include "trainer/model/import.h"
+
+namespace ckpt {
+namespace {
+
+Value::Map group_options(const TrainFlags& flags, bool with_decay) {
+  return {{"lr", flags.lr},
+          {"betas", Value::Tuple{{flags.beta1, flags.beta2}}},
+          {"eps", flags.eps},
+          {"weight_decay", with_decay ? flags.weight_decay : 0.0}};
+}
+
+FlagValues group_flags(const Group& group) {
+  FlagValues values;
+  const auto add = [&](const char* name, const Value& value) {
+    if (const std::optional<double> number = value.number()) values[name] = *number;
+  };
+  add("lr", lookup(group.options, "lr"));
+  add("eps", lookup(group.options, "eps"));
+  add("weight-decay", lookup(group.options, "weight_decay"));
+  const Value& betas = lookup(group.options, "betas");
+  const Value::List* pair =
+      betas.as<Value::Tuple>() != nullptr ? &betas.as<Value::Tuple>()->items : betas.as<Value::List>();
+  if (pair != nullptr && pair->size() == 2) {
+    add("beta1", pair->front());
+    add("beta2", pair->back());
+  }
+  return values;
+}
+
+}  // namespace
+
+Manifest trainer_manifest(const Plan& plan, const ModelConfig& config, const TrainFlags& flags,
+                          const Progress& progress) {
+  Manifest manifest{.step = progress.step, .plan = plan};
+  std::vector<Group> groups{{group_options(flags, true)}, {group_options(flags, false)}};
+  for (std::size_t index = 0; index < plan.size(); ++index) {
+    Storage& storage = manifest.plan[index];
+    storage.step.reset();
+    if (storage.role != Role::trainable) continue;
+    storage.step = progress.storage_steps[index];
+    groups[decays(storage) ? 0 : 1].members.push_back({storage.name});
+  }
+  manifest.optimizers.push_back({"optimizer", "AdamW", std::move(groups)});
+  const Value::Map loader{{"batch", flags.batch},         {"seq", flags.seq},
+                          {"shuffle", !flags.no_shuffle}, {"seed", kShuffleSeed},
+                          {"batches", progress.batches},  {"data", digest_text(progress.data.value())}};
+  const Value::Map trainer{{"schedule", "constant"}, {"loader", loader}, {"sampler", progress.sampler}};
+  manifest.metadata = Value::Map{{"model", config_value(config)}, {"trainer", trainer}};
+  return manifest;
+}
+
+Progress stored_progress(const Manifest& manifest) {
+  const Value& trainer = manifest.metadata["trainer"];
+  const auto* data = trainer["loader"]["data"].as<std::string>();
+  return {.step = manifest.step.value_or(0),
+          .batches = trainer["loader"]["batches"].count().value_or(0),
+          .sampler = trainer["sampler"].count().value_or(kSamplerSeed),
+          .data = data != nullptr ? parse_digest(*data) : std::nullopt};
+}
+
+FlagValues stored_flags(const Manifest& manifest) {
+  FlagValues values;
+  if (!manifest.optimizers.empty() && !manifest.optimizers.front().groups.empty()) {
+    values = group_flags(manifest.optimizers.front().groups.front());
+  }
+  const Value& loader = manifest.metadata["trainer"]["loader"];
+  for (const char* name : {"batch", "seq"}) {
+    if (!loader[name].is_null()) values[name] = loader[name];
+  }
+  if (const bool* shuffle = loader["shuffle"].as<bool>()) values["no-shuffle"] = !*shuffle;
+  return values;
+}
+
+bool has_other_recipe(const Catalog& catalog) {
+  const std::vector<Optimizer>& optimizers = catalog.manifest().optimizers;
+  if (optimizers.empty() || optimizers.front().groups.empty()) return false;
+  const FlagValues for_matrices = group_flags(optimizers.front().groups.front());
+  FlagValues for_vectors = for_matrices;
+  if (for_vectors.contains("weight-decay")) for_vectors["weight-decay"] = 0.0;
+  return std::ranges::any_of(optimizers.front().groups, [&](const Group& group) {
+    const FlagValues theirs = group_flags(group);
+    return lookup(group.options, "amsgrad") == true || std::ranges::any_of(group.members, [&](const Member& member) {
+             const std::optional<std::size_t> index = catalog.find(member.name);
+             return index && theirs != (decays(catalog.plan()[*index]) ? for_matrices : for_vectors);
+           });
+  });
+}
+
+}  // namespace ckpt

@@ -1,0 +1,38 @@
+// All that a run's future depends on besides its tensors, and where that stands in a manifest (docs/training.md).
+#pragma once
+
+#include <optional>
+
+#include "format/file/catalog.h"
+#include "trainer/flags.h"
+#include "trainer/model/config.h"
+
+namespace ckpt {
+
+inline constexpr const char* kTokenizerName = "tokenizer.bin";
+inline constexpr std::uint64_t kSamplerSeed = 1337;
+
+struct Progress {
+  std::uint64_t step = 0;
+  std::vector<std::uint64_t> storage_steps;  // by storage: the updates that its moments have seen
+  std::uint64_t batches = 0;                 // the loader's position
+  std::uint64_t sampler = kSamplerSeed;
+  std::optional<Digest> data;  // the training data's fingerprint; a checkpoint from elsewhere has none
+};
+
+// Weight decay applies to matrices and embeddings, and not to biases and norms.
+[[nodiscard]] inline bool decays(const Storage& storage) { return storage.shape.size() >= 2; }
+
+[[nodiscard]] Manifest trainer_manifest(const Plan& plan, const ModelConfig& config, const TrainFlags& flags,
+                                        const Progress& progress);
+
+// Without storage_steps, which come with the plan.
+[[nodiscard]] Progress stored_progress(const Manifest& manifest);
+
+// Those of the guarded flags that the checkpoint knows; the optimizer's are its first group's.
+[[nodiscard]] FlagValues stored_flags(const Manifest& manifest);
+
+// Whether the checkpoint's optimizer treats some parameter otherwise than the trainer would with stored_flags().
+[[nodiscard]] bool has_other_recipe(const Catalog& catalog);
+
+}  // namespace ckpt

@@ -1,0 +1,144 @@
+#include "trainer/data/dataset.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "format/file/frame.h"
+#include "format/file/lookalike.h"
+#include "format/foreign/llmc_header.h"
+#include "format/io/files.h"
+#include "format/layout/checked.h"
+
+namespace ckpt {
+namespace {
+
+Result<std::vector<Path>> expand(FileSystem& fs, const std::string& pattern) {
+  if (fs.entry(pattern).value_or(Entry::none) != Entry::none) return std::vector<Path>{pattern};
+  glob_t matches{};
+  const int outcome = glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
+  std::vector<std::string> names(matches.gl_pathv, matches.gl_pathv + (outcome == 0 ? matches.gl_pathc : 0));
+  globfree(&matches);
+  if (names.empty()) return fail(Code::NotFound, "no file matches {}", pattern);
+  std::ranges::sort(names);
+  return std::vector<Path>(names.begin(), names.end());
+}
+
+// Any bytes could be trained on, but these are surely a mistake.
+Status check_is_text(std::string_view start) {
+  const std::optional<std::uint32_t> magic = llmc_magic(start);
+  const char* kind = magic == kLlmcModelMagic || start.starts_with(kMagic)              ? "a model, for --init"
+                     : magic == kLlmcTokenizerMagic                                     ? "a tokenizer, for --tokenizer"
+                     : start.starts_with("\x1f\x8b") || start.starts_with("PK\x03\x04") ? "compressed: unpack it"
+                     : start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")   ? "UTF-16: save it as UTF-8"
+                     : not_a_checkpoint(start).value().code == Code::LfsPointer
+                         ? "a Git LFS pointer: run `git lfs pull`"
+                         : nullptr;
+  if (kind != nullptr) return fail(Code::BadData, "this is neither text nor a token shard. It is {}.", kind);
+  return {};
+}
+
+Result<Shard> open_shard(FileSystem& fs, const Path& path) {
+  const std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
+  const std::uint64_t size = CKPT_TRY(file->size());
+  const std::string start = CKPT_TRY(read_start(*file, kSniffBytes));
+  const bool wide = llmc_magic(start) == kLlmcWideShardMagic;
+  if (!wide && llmc_magic(start) != kLlmcShardMagic) {
+    CKPT_TRY(check_is_text(start));
+    return Shard{path, 0, 1, size};
+  }
+  LlmcHeader header;
+  CKPT_TRY(read_exact(*file, 0, std::as_writable_bytes(std::span(header))));
+  if (header[1] != (wide ? 7 : 1))
+    return fail(Code::Unsupported, "this shard has the unknown version {}.", header[1].value());
+  const Shard shard{path, sizeof header, wide ? 4U : 2U, header[2]};
+  if (const std::uint64_t needed = shard.start + shard.width * shard.tokens; size != needed) {
+    return fail(size < needed ? Code::Truncated : Code::TrailingBytes,
+                "the shard has {} bytes, but its header's {} tokens need {}. Make or copy it again.", with_commas(size),
+                with_commas(shard.tokens), with_commas(needed));
+  }
+  return shard;
+}
+
+// Widens tokens that lie packed at the end of `out`. Each is read before anything is written over it.
+template <class Stored>
+void widen(std::span<std::int32_t> out) {
+  const std::byte* packed = std::as_bytes(out).last(out.size() * sizeof(Stored)).data();
+  for (std::size_t index = 0; index < out.size(); ++index) {
+    Stored token = 0;
+    std::memcpy(&token, packed + index * sizeof token, sizeof token);
+    out[index] = token;
+  }
+}
+
+}  // namespace
+
+std::uint64_t Dataset::tokens() const {
+  return std::transform_reduce(shards.begin(), shards.end(), std::uint64_t{0}, std::plus(),
+                               std::mem_fn(&Shard::tokens));
+}
+
+std::string absolute_pattern(const std::string& pattern) {
+  std::error_code ignored;
+  if (pattern.starts_with('/') || std::filesystem::exists(pattern, ignored)) return std::filesystem::absolute(pattern);
+  std::string folder;
+  for (const char byte : std::filesystem::current_path().string()) {
+    if (std::strchr("*?[\\", byte) != nullptr) folder += '\\';
+    folder += byte;
+  }
+  return Path(folder) / pattern;
+}
+
+Result<Dataset> open_dataset(FileSystem& fs, const std::vector<std::string>& patterns) {
+  Dataset data;
+  for (const std::string& pattern : patterns) {
+    const std::vector<Path> paths = CKPT_TRY(expand(fs, pattern));
+    for (const Path& path : paths) {
+      data.shards.push_back(CKPT_TRY(at(path.native(), open_shard(fs, path))));
+      if (data.is_text() != (data.shards.back().width == 1)) {
+        return fail(Code::BadData, "of {} and {}, one is text and the other a token shard. Narrow the pattern.",
+                    data.shards.front().path.native(), path.native());
+      }
+    }
+  }
+  if (data.shards.empty()) return fail(Code::BadUsage, "no data was named.");
+  return data;
+}
+
+Status read_tokens(File& file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
+                   std::span<std::int32_t> out) {
+  CKPT_TRY(
+      read_exact(file, shard.start + first * shard.width, std::as_writable_bytes(out).last(out.size() * shard.width)));
+  if (shard.width == 1) widen<std::uint8_t>(out);
+  if (shard.width == 2) widen<std::uint16_t>(out);
+  const auto beyond = std::ranges::find_if(out, [&](std::uint32_t token) { return token >= vocab; });
+  if (beyond == out.end()) return {};
+  return at(shard.path.native(),
+            fail(Code::BadData,
+                 "the token at position {} is {}, beyond the model's vocabulary of {}. Use data from the model's own "
+                 "tokenizer or, for a new model, a larger --vocab.",
+                 with_commas(first + (beyond - out.begin())), static_cast<std::uint32_t>(*beyond), vocab));
+}
+
+Result<Digest> scan_dataset(FileSystem& fs, const Dataset& data, std::uint64_t vocab, const Work& work) {
+  constexpr std::uint64_t kChunkTokens = 1 << 16;
+  Hasher fingerprint;
+  std::vector<std::vector<std::int32_t>> buffers(work.threads);
+  for (const Shard& shard : data.shards) {
+    const std::unique_ptr<File> file = CKPT_TRY(fs.open(shard.path, Access::read));
+    std::vector<Digest> chunks(units_in(shard.tokens, kChunkTokens));
+    CKPT_TRY(parallel_for(chunks.size(), work, [&](std::uint64_t chunk, unsigned worker) {
+      std::vector<std::int32_t>& tokens = buffers[worker];
+      tokens.resize(std::min(kChunkTokens, shard.tokens - chunk * kChunkTokens));
+      return read_tokens(*file, shard, chunk * kChunkTokens, vocab, tokens).map([&] {
+        chunks[chunk] = digest_of(std::as_bytes(std::span(tokens)));
+      });
+    }));
+    fingerprint.add(digest_of(std::as_bytes(std::span(chunks))));
+  }
+  return fingerprint.digest();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,71 @@
+// The trainer's flags: one table that serves the command line, run.json and the comparison at a resume.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "format/file/value.h"
+#include "format/result.h"
+
+namespace ckpt {
+
+// The defaults. A size of 0 is chosen from the data and the other flags.
+struct TrainFlags {
+  std::vector<std::string> train, val;
+  std::string tokenizer, init, continue_from;
+  std::uint64_t layers = 4, heads = 4, channels = 128, context = 0, vocab = 0, seed = 42;
+  std::uint64_t batch = 16, seq = 0;
+  double lr = 3e-4, weight_decay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  bool no_shuffle = false;
+  std::uint64_t steps = 1000, val_every = 100, val_batches = 10, sample_every = 0, sample_tokens = 64;
+  std::uint64_t save_every = 100, keep = 0, threads = 0;
+  std::string save_buffer;
+};
+
+// What becomes of a flag that is given with another value when the run already has steps.
+enum class OnChange {
+  ignored,   // it only says how the run starts
+  refused,   // it is the model
+  guarded,   // it changes the arithmetic, so it needs --allow-change
+  recorded,  // it goes into events.jsonl
+};
+
+struct Flag {
+  const char* name;  // without its dashes
+  std::variant<std::vector<std::string> TrainFlags::*, std::string TrainFlags::*, std::uint64_t TrainFlags::*,
+               double TrainFlags::*, bool TrainFlags::*>
+      member;
+  OnChange on_change;
+  const char* value_name;  // "GLOB" and "PATH" are made absolute
+  const char* group;
+  const char* help;
+  std::uint64_t least = 0;
+  std::uint64_t most = std::uint64_t{1} << 53;
+};
+
+[[nodiscard]] std::span<const Flag> all_flags();
+
+// Some of the flags, by name.
+using FlagValues = std::map<std::string, Value, std::less<>>;
+
+// Adds what was typed for a flag; a further pattern joins those before it.
+[[nodiscard]] Status add_typed(FlagValues& values, const Flag& flag, const std::string& text);
+
+// Sets these flags, checking each one's type and range.
+[[nodiscard]] Status apply_flags(const FlagValues& values, TrainFlags& flags);
+
+[[nodiscard]] Value flag_value(const Flag& flag, const TrainFlags& flags);
+[[nodiscard]] std::string flag_text(const Value& value);
+
+// run.json, whose keys are the flags' names with underscores.
+[[nodiscard]] std::string encode_flags(const TrainFlags& flags);
+[[nodiscard]] Result<FlagValues> decode_flags(std::string_view json);
+
+// "512M", "1.5GB", "2GiB" or plain bytes.
+[[nodiscard]] std::optional<std::uint64_t> parse_size(std::string_view text);
+
+}  // namespace ckpt

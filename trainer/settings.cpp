@@ -1,0 +1,123 @@
+#include "trainer/settings.h"
+
+#include <algorithm>
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint64_t kDefaultSeq = 64;
+
+// The values of `over`, and those of `under` where it has none.
+FlagValues layered(FlagValues over, const FlagValues& under) {
+  over.insert(under.begin(), under.end());
+  return over;
+}
+
+FlagValues size_flags(const ModelConfig& config) {
+  FlagValues values;
+  const Value sizes = config_value(config);
+  for (const Value::Pair& size : *sizes.as<Value::Map>()) {
+    if (size.value.count()) values[*size.key.as<std::string>()] = size.value;
+  }
+  return values;
+}
+
+// Opens what a run without steps starts from. A way to start that is given replaces the one in run.json.
+Status open_start(FileSystem& fs, const FlagValues& given, FlagValues& stored, const OpenOptions& options,
+                  Settings& settings) {
+  if (given.contains("init") && given.contains("continue-from")) {
+    return fail(Code::BadUsage, "give --init, for the weights alone, or --continue-from, but not both.");
+  }
+  if (given.contains("init") || given.contains("continue-from")) {
+    stored.erase("init");
+    stored.erase("continue-from");
+  }
+  TrainFlags flags;
+  CKPT_TRY(apply_flags(layered(given, stored), flags));
+  if (flags.init.empty() && flags.continue_from.empty()) return {};
+  settings.start = flags.init.empty() ? Start::continuation : Start::init;
+  settings.opened = CKPT_TRY(open_source(fs, flags.init.empty() ? flags.continue_from : flags.init, options));
+  settings.source = settings.opened.get();
+  return {};
+}
+
+Status check_sizes_agree(const FlagValues& given, const FlagValues& fixed, const Settings& settings) {
+  for (const auto& [name, value] : fixed) {
+    const auto found = given.find(name);
+    if (found == given.end() || found->second == value) continue;
+    return at(settings.source->path(),
+              fail(Code::FlagChanged, "this model was made with --{} {}, not {}. Leave the flag out{}.", name,
+                   flag_text(value), flag_text(found->second),
+                   settings.start == Start::resume ? ", or start a new run in another folder" : ""));
+  }
+  return {};
+}
+
+// Compares the flags with those of the checkpoint and of run.json.
+Status review_changes(const TrainRequest& request, const FlagValues& run_json, Settings& settings) {
+  const Manifest& manifest = settings.source->catalog().manifest();
+  const FlagValues in_checkpoint = stored_flags(manifest);
+  std::string refused;
+  for (const Flag& flag : all_flags()) {
+    const bool guarded = flag.on_change == OnChange::guarded;
+    if (!guarded && (flag.on_change != OnChange::recorded || settings.start != Start::resume)) continue;
+    const FlagValues& before = guarded ? in_checkpoint : run_json;
+    const auto old = before.find(flag.name);
+    const Value now = flag_value(flag, settings.flags);
+    if (old == before.end() || old->second == now) continue;
+    const std::string change = say("--{} from {} to {}", flag.name, flag_text(old->second), flag_text(now));
+    settings.events.push_back({"changed", manifest.step.value_or(0), "Changed " + change + "."});
+    if (guarded) refused += (refused.empty() ? "" : " and ") + change;
+    if (guarded && now.as<double>() == nullptr) settings.same_order = false;
+  }
+  if (refused.empty() || settings.start != Start::resume || request.allow_change) return {};
+  return at(request.out.native(),
+            fail(Code::FlagChanged,
+                 "changing {} would make this another run. Use the run's own values, or add --allow-change if it is "
+                 "meant. Nothing was changed.",
+                 refused));
+}
+
+Status fill_sizes(TrainFlags& flags) {
+  if (flags.seq == 0) flags.seq = flags.context == 0 ? kDefaultSeq : std::min(kDefaultSeq, flags.context);
+  if (flags.context == 0) flags.context = flags.seq;
+  if (flags.seq > flags.context) {
+    return fail(Code::BadUsage, "--seq {} is beyond the model's context of {}.", flags.seq, flags.context);
+  }
+  if (flags.train.empty()) return fail(Code::BadUsage, "--train is needed: a text file, or token shards.");
+  return {};
+}
+
+}  // namespace
+
+Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagValues& run_json, const Source* step,
+                        const OpenOptions& options) {
+  Settings settings;
+  FlagValues given = request.given;
+  FlagValues stored = run_json;
+  if (step != nullptr) {
+    settings.start = Start::resume;
+    settings.source = step;
+    for (const Flag& flag : all_flags()) {
+      if (flag.on_change == OnChange::ignored) given.erase(flag.name);
+    }
+  } else {
+    CKPT_TRY(open_start(fs, given, stored, options, settings));
+  }
+
+  FlagValues values = layered(given, stored);
+  if (settings.source != nullptr) {
+    settings.import = CKPT_TRY(find_gpt2(*settings.source));
+    FlagValues fixed = size_flags(settings.import->config);
+    if (step != nullptr && stored.contains("seed")) fixed["seed"] = stored["seed"];
+    CKPT_TRY(check_sizes_agree(given, fixed, settings));
+    values = layered(fixed, values);
+  }
+  if (settings.goes_on()) values = layered(values, stored_flags(settings.source->catalog().manifest()));
+  CKPT_TRY(apply_flags(values, settings.flags));
+  CKPT_TRY(fill_sizes(settings.flags));
+  if (settings.goes_on()) CKPT_TRY(review_changes(request, run_json, settings));
+  return settings;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,40 @@
+// Deciding what a run is: from the flags given, its run.json, and the checkpoint that it starts from. Nothing here
+// writes, and nothing reads a tensor.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "format/open.h"
+#include "format/run/run_folder.h"
+#include "trainer/checkpoint.h"
+#include "trainer/model/import.h"
+
+namespace ckpt {
+
+struct TrainRequest {
+  Path out;
+  FlagValues given;
+  bool allow_change = false;
+  std::function<Status()> poll;  // may cancel the long reads before the first update
+};
+
+enum class Start { seed, init, continuation, resume };
+
+struct Settings {
+  Start start = Start::seed;
+  TrainFlags flags;  // with every size filled in, except a new model's vocabulary
+  std::unique_ptr<Source> opened;
+  const Source* source = nullptr;  // `opened`, or the step that is resumed; null from a seed
+  std::optional<Import> import;
+  std::vector<Event> events;  // to record once the run is open
+  bool same_order = true;     // whether the checkpoint's data position still means the same batches
+
+  [[nodiscard]] bool goes_on() const { return start == Start::continuation || start == Start::resume; }
+};
+
+// `step` is the run's newest usable step, if it has one, and must outlive the result.
+[[nodiscard]] Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagValues& run_json,
+                                      const Source* step, const OpenOptions& options);
+
+}  // namespace ckpt

@@ -37,4 +37,13 @@ std::optional<BackgroundSaver::Outcome> BackgroundSaver::collect(std::chrono::mi
   return outcome;
 }
 
+Status BackgroundSaver::finish() {
+  const std::optional<Outcome> outcome = collect(kForever);
+  if (!outcome || outcome->written) return {};
+  Error error = outcome->written.error();
+  error.message += say(" Step {} is not saved.", outcome->step);
+  run_.record({"save_failed", outcome->step, describe(error), error.code});
+  return Failure(std::move(error));
+}
+
 }  // namespace ckpt

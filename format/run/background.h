@@ -39,6 +39,9 @@ class BackgroundSaver {
   // The outcome of the save, if there is one and it ends within `patience`.
   [[nodiscard]] std::optional<Outcome> collect(std::chrono::milliseconds patience);
 
+  // Waits for the save, if there is one, and returns its failure, which also goes into the run's events.
+  [[nodiscard]] Status finish();
+
  private:
   RunFolder& run_;
   std::optional<std::uint64_t> spare_bytes_;

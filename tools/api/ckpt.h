@@ -1,0 +1,81 @@
+// Verified checkpoints for a program that owns its buffers. Installed as <ckpt/ckpt.h>; docs/library.md is the manual.
+// Every function throws ckpt::Exception when it fails.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "format/error.h"
+#include "format/file/value.h"
+#include "format/layout/dtype.h"
+
+namespace ckpt {
+
+class Exception : public std::runtime_error {
+ public:
+  explicit Exception(Error error) : std::runtime_error(describe(error)), error_(std::move(error)) {}
+  [[nodiscard]] const Error& error() const { return error_; }
+
+ private:
+  Error error_;
+};
+
+// A view of the program's own row-major memory, which a save reads and a load fills.
+struct Tensor {
+  std::string name;
+  DType dtype = DType::f32;
+  std::vector<std::uint64_t> shape;
+  void* data = nullptr;
+  float* first_moment = nullptr;  // AdamW's, of the same shape: both or neither
+  float* second_moment = nullptr;
+  std::uint64_t* step = nullptr;     // the updates that this tensor has had, if the program counts them
+  bool is_buffer = false;            // not a weight, so NaN and infinity in it are no sign of trouble
+  std::vector<std::string> aliases;  // further names of a tied weight
+};
+
+// On return the file is durable. It replaces an older one whole, or not at all.
+void save(const std::filesystem::path& path, std::span<const Tensor> tensors, const Value& metadata = {});
+
+// Fills the tensors by name and returns the metadata. The path is a checkpoint, or a run folder for its newest usable
+// step. Damage or a mismatch is found before anything is changed. A tensor without moments takes the weight alone.
+Value load(const std::filesystem::path& path, std::span<const Tensor> tensors);
+
+// A folder of steps that survives a kill or a power cut at any instant. It holds the folder's lock while it lives.
+class Run {
+ public:
+  struct Resumed {
+    std::uint64_t step;
+    Value metadata;
+    std::vector<Error> skipped;  // why newer steps were moved to aside/
+  };
+
+  // Keeps the newest `keep` steps, or all with 0.
+  explicit Run(const std::filesystem::path& folder, std::uint64_t keep = 0);
+  Run(Run&&) noexcept;
+  Run& operator=(Run&&) noexcept;
+  ~Run();
+
+  // Loads the newest usable step, or returns nothing in a new folder. Call it before the first save.
+  std::optional<Resumed> resume(std::span<const Tensor> tensors);
+
+  // On return the step is durable.
+  void save(std::uint64_t step, std::span<const Tensor> tensors, const Value& metadata = {});
+
+  // The same on another thread. Until release() has returned, the tensors may be read but not changed or freed.
+  // A failure is thrown by the next save or wait(), so end with wait(): the destructor can only note it in the folder.
+  void start_save(std::uint64_t step, std::span<const Tensor> tensors, const Value& metadata = {});
+  void release();
+  void wait();
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ckpt

@@ -1,5 +1,6 @@
 add_executable(
   ckpt_command
+  bench.cpp
   cat.cpp
   command.cpp
   fold.cpp
@@ -9,8 +10,10 @@ add_executable(
   main.cpp
   output.cpp
   plan_json.cpp
+  progress.cpp
   rollback.cpp
+  train.cpp
   validate.cpp)
-target_link_libraries(ckpt_command PRIVATE ckpt_verify CLI11::CLI11)
+target_link_libraries(ckpt_command PRIVATE ckpt_bench ckpt_trainer CLI11::CLI11)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS CKPT_VERSION="${PROJECT_VERSION}")
 set_target_properties(ckpt_command PROPERTIES OUTPUT_NAME ckpt RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -58,12 +58,14 @@ Result<int> dispatch(int argc, char** argv) {
   app.footer(kFooter)->require_subcommand(0, 1)->set_version_flag("--version", "ckpt " CKPT_VERSION);
   std::vector<Entry> entries;
   for (const auto make : {
+           train_command,
            inspect_command,
            validate_command,
            cat_command,
            latest_command,
            rollback_command,
            layout_command,
+           bench_command,
        }) {
     entries.push_back(add_command(app, make()));
   }

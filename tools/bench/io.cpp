@@ -1,0 +1,82 @@
+#include "tools/bench/io.h"
+
+#include <algorithm>
+#include <chrono>
+#include <random>
+
+#include "format/file/digest.h"
+#include "format/file/state.h"
+#include "format/io/files.h"
+#include "tools/api/ckpt.h"
+#include "trainer/model/config.h"
+
+namespace ckpt {
+namespace {
+
+constexpr ModelConfig kGpt2Small{.layers = 12, .heads = 12, .channels = 768, .context = 1024, .vocab = 50257};
+
+template <class Job>
+double seconds_of(const Job& job) {
+  const auto start = std::chrono::steady_clock::now();
+  job();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median(std::vector<double> times) {
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+// Random, so that no layer below can compress them.
+void fill_randomly(const State& state) {
+  std::minstd_rand generator;
+  for (const std::span<std::byte> field : state.spans()) {
+    for (float& value : std::span(reinterpret_cast<float*>(field.data()), field.size() / sizeof(float))) {
+      value = static_cast<float>(generator()) * 0x1p-31F;
+    }
+  }
+}
+
+Digest digest_of_all(const State& state) {
+  Hasher hasher;
+  for (const std::span<std::byte> field : state.spans()) hasher.add(field);
+  return hasher.digest();
+}
+
+Result<IoReport> measure(const Path& path, const State& state, unsigned repeats) try {
+  std::vector<Tensor> tensors;
+  for (std::size_t index = 0; index < state.plan().size(); ++index) {
+    tensors.push_back({state.plan()[index].name, DType::f32, state.plan()[index].shape, state.floats(index).data(),
+                       state.floats(index, FieldKind::first_moment).data(),
+                       state.floats(index, FieldKind::second_moment).data()});
+  }
+  const Digest saved = digest_of_all(state);
+  std::vector<double> saves;
+  std::vector<double> loads;
+  for (unsigned repeat = 0; repeat < repeats; ++repeat) {
+    if (repeat > 0) CKPT_TRY(posix_file_system().remove(path));
+    CKPT_TRY(posix_file_system().sync_folder(folder_of(path)));
+    saves.push_back(seconds_of([&] { save(path, tensors); }));
+    load(path, tensors);  // the save went past the page cache, and this warms it
+    for (const std::span<std::byte> field : state.spans()) std::ranges::fill(field, std::byte{0});
+    loads.push_back(seconds_of([&] { load(path, tensors); }));
+    if (digest_of_all(state) != saved) return fail(Code::DigestMismatch, "what was loaded is not what was saved.");
+  }
+  return IoReport{std::filesystem::file_size(path), median(saves), median(loads)};
+} catch (const Exception& failure) {
+  return Failure(failure.error());
+}
+
+}  // namespace
+
+Result<IoReport> bench_io(const std::filesystem::path& folder, unsigned repeats) {
+  CKPT_TRY(make_folders(posix_file_system(), folder));
+  const State state = CKPT_TRY(State::create(gpt2_plan(kGpt2Small)));
+  fill_randomly(state);
+  const Path path = temporary_path(folder / "bench.ckpt");
+  Result<IoReport> report = measure(path, state, repeats);
+  std::ignore = posix_file_system().remove(path);
+  return report;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,21 @@
+// The time to save and load GPT-2 124M with both moments, 1.49 GB, through the installed library's functions.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "format/result.h"
+
+namespace ckpt {
+
+// Medians of the repeats.
+struct IoReport {
+  std::uint64_t file_bytes;
+  double save_s;  // until the file and its name are durable
+  double load_s;  // from a warm page cache into existing memory: one pass verifies, a second verifies and copies
+};
+
+// Works in a file of its own in `folder`, and removes it. Fails if what is loaded is not what was saved.
+[[nodiscard]] Result<IoReport> bench_io(const std::filesystem::path& folder, unsigned repeats);
+
+}  // namespace ckpt

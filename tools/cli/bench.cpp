@@ -1,0 +1,74 @@
+#include "tools/bench/io.h"
+#include "tools/bench/matmul.h"
+#include "tools/cli/command.h"
+#include "tools/cli/output.h"
+#include "trainer/kernels/isa.h"
+
+namespace ckpt::cli {
+namespace {
+
+class BenchCommand final : public Command {
+ public:
+  [[nodiscard]] Help help() const override {
+    return {"bench", "Measure this machine: matrix products, or saving and loading 1.49 GB",
+            "  ckpt bench matmul\n"
+            "  ckpt bench io /scratch --json"};
+  }
+
+  std::vector<Argument> arguments() override {
+    return {positionals("WHAT", words_, "matmul, or io and a folder on the disk to measure"),
+            flag("--json", json_, "Print a line of JSON"),
+            option("--repeats", "N", repeats_, "Times to measure, for the median; 5 for matmul and 3 for io")};
+  }
+
+  Result<int> run() override {
+    const std::optional<std::uint64_t> repeats = parse_count(repeats_);
+    if (!repeats_.empty() && !(repeats >= 1 && repeats <= 1000)) {
+      return fail(Code::BadUsage, "--repeats needs a number from 1 to 1000, not \"{}\".", repeats_);
+    }
+    if (words_.size() == 1 && words_[0] == "matmul") return matmul(repeats.value_or(5));
+    if (words_.size() == 2 && words_[0] == "io") return io(repeats.value_or(3));
+    return fail(Code::BadUsage, "say `ckpt bench matmul` or `ckpt bench io DIR`.");
+  }
+
+ private:
+  [[nodiscard]] Result<int> matmul(std::uint64_t repeats) const {
+    CKPT_TRY(select_isa_from_environment());
+    const MatmulReport report = CKPT_TRY(bench_matmul({.repeats = repeats}));
+    if (json_) {
+      print(matmul_json(report));
+      return 0;
+    }
+    print(say("{} x {} by {} x {} on {} ({}, {} threads), whose measured peak is {:.0f} GFLOP/s", report.options.rows,
+              report.options.inputs, report.options.inputs, report.options.outputs, report.cpu, report.isa,
+              report.threads, report.peak_gflops));
+    std::vector<std::vector<std::string>> rows{{"product", "error", "GFLOP/s", "of peak"}};
+    for (const ProductSpeed& product : report.products) {
+      rows.push_back({product.name, say("{:.1e}", product.relative_error), say("{:.1f}", product.gflops),
+                      say("{:.0f}%", 100 * product.share_of_peak)});
+    }
+    print_table(rows, "lrrr");
+    return 0;
+  }
+
+  [[nodiscard]] Result<int> io(std::uint64_t repeats) const {
+    const IoReport report = CKPT_TRY(bench_io(words_[1], repeats));
+    const double gigabytes = static_cast<double>(report.file_bytes) / 1e9;
+    print(json_ ? say(R"({{"save_s":{:.3f},"load_s":{:.3f},"bytes":{}}})", report.save_s, report.load_s,
+                      report.file_bytes)
+                : say("{}: durable save {:.2f} s ({:.2f} GB/s), verified load {:.2f} s ({:.2f} GB/s)",
+                      human_bytes(report.file_bytes), report.save_s, gigabytes / report.save_s, report.load_s,
+                      gigabytes / report.load_s));
+    return 0;
+  }
+
+  std::vector<std::string> words_;
+  std::string repeats_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() { return std::make_unique<BenchCommand>(); }
+
+}  // namespace ckpt::cli

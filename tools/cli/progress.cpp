@@ -1,0 +1,114 @@
+#include "tools/cli/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <boost/algorithm/string/split.hpp>
+#include <cstdio>
+#include <cstdlib>
+
+#include "tools/cli/output.h"
+#include "trainer/kernels/isa.h"
+
+namespace ckpt::cli {
+namespace {
+
+constexpr const char* kClearLine = "\r\x1b[K";
+
+std::size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string clock_text(double seconds) {
+  const auto whole = static_cast<std::uint64_t>(std::min(seconds + 0.5, 1e15));
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+}  // namespace
+
+ProgressView::ProgressView() {
+  const char* kind = std::getenv("TERM");
+  terminal_ = isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+ProgressView::~ProgressView() {
+  if (!bar_.empty()) print("");
+}
+
+void ProgressView::begin(const Training& training) {
+  total_steps_ = training.flags.steps;
+  batch_tokens_ = training.flags.batch * training.flags.seq;
+  std::uint64_t parameters = 0;
+  for (std::size_t index = 0; index < training.state.plan().size(); ++index) {
+    if (training.state.plan()[index].role != Role::state) parameters += training.state.floats(index).size();
+  }
+  const ModelConfig& config = training.config;
+  line(say("GPT-2 with {} parameters: {} layers, {} heads, {} channels, context {}, vocabulary {}",
+           with_commas(parameters), config.layers, config.heads, config.channels, config.context, config.vocab));
+  line(say("Batches of {} x {} tokens, {} an epoch; {} threads, {}", training.flags.batch, training.flags.seq,
+           with_commas(training.train.batches_per_epoch()), thread_count(), isa_name()));
+}
+
+// The command prints the error of a run that fails.
+void ProgressView::event(const Event& event) {
+  if (event.kind != "failed") above_bar(remark, event.message);
+}
+
+void ProgressView::line(std::string_view text) { above_bar(print, text); }
+
+void ProgressView::above_bar(void (*write)(std::string_view), std::string_view text) {
+  const std::lock_guard lock(mutex_);
+  if (!bar_.empty()) std::fputs(kClearLine, stdout);
+  write(text);
+  draw_bar();
+}
+
+void ProgressView::draw_bar() {
+  if (!bar_.empty()) std::fputs((kClearLine + bar_).c_str(), stdout);
+  std::fflush(stdout);
+}
+
+void ProgressView::updated(const Update& update) {
+  constexpr std::uint64_t kMeanOver = 50;
+  mean_milliseconds_ +=
+      (update.milliseconds - mean_milliseconds_) / static_cast<double>(std::min(++updates_, kMeanOver));
+  const std::string rate =
+      with_commas(static_cast<std::uint64_t>(1000 * static_cast<double>(batch_tokens_) / mean_milliseconds_));
+  if (!terminal_) {
+    return line(say("step {}/{}  loss {:.4f}  grad norm {:.3f}  {:.1f} ms  {} tokens/s", update.step, total_steps_,
+                    update.loss, update.gradient_norm, update.milliseconds, rate));
+  }
+  const auto now = std::chrono::steady_clock::now();
+  if (now - drawn_at_ < std::chrono::milliseconds(100) && update.step != total_steps_) return;
+  drawn_at_ = now;
+
+  const std::string facts =
+      say("{}/{}  loss {:.4f}  {} tokens/s  {} left", update.step, total_steps_, update.loss, rate,
+          clock_text(mean_milliseconds_ / 1000 * static_cast<double>(total_steps_ - update.step)));
+  const std::size_t columns = terminal_columns() - 1;
+  const std::size_t width = std::clamp<std::size_t>(columns - std::min(columns, facts.size() + 3), 0, 24);
+  const std::size_t filled = width * update.step / total_steps_;
+  const std::string gauge = width < 5 ? "" : "[" + std::string(filled, '#') + std::string(width - filled, '.') + "] ";
+  const std::lock_guard lock(mutex_);
+  bar_ = (gauge + facts).substr(0, columns);
+  draw_bar();
+}
+
+void ProgressView::validated(std::uint64_t step, float loss) {
+  line(say("step {}  validation loss {:.4f}", step, loss));
+}
+
+void ProgressView::sampled(std::uint64_t step, const std::string& text) {
+  std::vector<std::string> lines;
+  boost::split(lines, text, [](char byte) { return byte == '\n'; });
+  std::string shown = say("step {}  sample:", step);
+  for (const std::string& each : lines) shown += say("\n  | {}", each);
+  line(shown);
+}
+
+void ProgressView::committed(std::uint64_t step) { line(say("step {}  saved", step)); }
+
+}  // namespace ckpt::cli

@@ -7,6 +7,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.to_qkv(stream).chunk(3, dim=2))
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         stream = stream + self.from_heads(attended.transpose(1, 2).reshape(stream.shape))
-        return stream.add(self.mlp(stream))
+        return torch.add(stream, self.mlp(stream))
 
 
 class Gpt2(nn.Module):
@@ -85,7 +86,8 @@ def onednn_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> P
     if path is None:
         return {}
     sgemm = ctypes.CDLL(path).dnnl_sgemm
-    size, matrix = ctypes.c_int64, [ctypes.c_void_p, ctypes.c_int64]
+    size = ctypes.c_int64
+    matrix: list[Any] = [ctypes.c_void_p, size]
     sgemm.argtypes = [*[ctypes.c_char] * 2, *[size] * 3, ctypes.c_float, *matrix, *matrix, ctypes.c_float, *matrix]
 
     def product(a: Tensor, b: Tensor) -> Callable[[], None]:

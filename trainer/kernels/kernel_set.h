@@ -42,11 +42,11 @@ struct Product {
   float* row_sums = nullptr;  // receives a(i, 0) + a(i, 1) + ...; only if a's outer stride is 1
 };
 
-// A block of a, kBlockRows x kBlockDepth, stays in the L2 cache while panels of b, kPanelCols wide, pass by it. A chain
-// goes on from block to block, so these sizes affect only speed.
-inline constexpr std::size_t kBlockRows = 264;
+// A panel of b, kBlockDepth x kPanelCols, stays in the L2 cache while a block of a passes through the L1 cache a tile
+// at a time. A chain goes on from block to block, so these sizes affect only speed.
+inline constexpr std::size_t kBlockRows = 528;
 inline constexpr std::size_t kBlockDepth = 256;
-inline constexpr std::size_t kPanelCols = 64;
+inline constexpr std::size_t kPanelCols = 192;
 inline constexpr std::size_t kWidestTile = 32;
 inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kBlockDepth + kGroup);
 inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kBlockDepth * kPanelCols;

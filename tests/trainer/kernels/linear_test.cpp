@@ -10,8 +10,8 @@ namespace ckpt::testing {
 namespace {
 
 // Single elements, ragged tiles, and more than one block along each axis of each of the three products.
-constexpr LinearShape kShapes[] = {{1, 1, 1},     {7, 5, 3},     {12, 32, 64},   {23, 49, 131},
-                                   {271, 19, 35}, {14, 531, 33}, {13, 18, 1571}, {5, 1553, 9}};
+constexpr LinearShape kShapes[] = {{1, 1, 1},     {7, 5, 3},      {12, 32, 64},   {23, 49, 131},
+                                   {541, 19, 35}, {14, 531, 203}, {13, 18, 1571}, {5, 1553, 9}};
 
 struct Operands {
   explicit Operands(const LinearShape& s)

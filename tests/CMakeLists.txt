@@ -17,4 +17,6 @@ function(ckpt_test name)
 endfunction()
 
 add_subdirectory(format)
+add_subdirectory(verify)
 add_subdirectory(trainer)
+add_subdirectory(tools)

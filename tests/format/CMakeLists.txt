@@ -1,0 +1,2 @@
+ckpt_test(format_test SOURCES text_test.cpp file/file_test.cpp LIBRARIES ckpt_format)
+ckpt_test(run_test SOURCES run/background_test.cpp run/run_test.cpp LIBRARIES ckpt_verify)

@@ -1,0 +1,88 @@
+#include <doctest/doctest.h>
+
+#include "tests/support/files.h"
+#include "tools/api/ckpt.h"
+
+namespace ckpt::testing {
+namespace {
+
+struct Buffers {
+  explicit Buffers(float value) : weight(6, value), first(6, value + 1), second(6, value + 2), mask(2, value + 3) {}
+  std::vector<float> weight, first, second, mask;
+  std::uint64_t step = 0;
+  bool operator==(const Buffers&) const = default;
+
+  std::vector<Tensor> tensors() {
+    return {{"w", DType::f32, {2, 3}, weight.data(), first.data(), second.data(), &step, false, {"head"}},
+            {.name = "mask", .shape = {2}, .data = mask.data(), .is_buffer = true}};
+  }
+};
+
+template <class Call>
+Error refusal(const Call& call) {
+  try {
+    call();
+  } catch (const Exception& failure) {
+    return failure.error();
+  }
+  throw std::logic_error("it was not refused");
+}
+
+TEST_CASE("tensors load by name or alias, in any order") {
+  const Scratch scratch;
+  Buffers saved(1);
+  saved.step = 12;
+  save(scratch / "a.ckpt", saved.tensors(), Value::Map{{"epoch", 3}});
+  Buffers loaded(9);
+  std::vector<Tensor> tensors = loaded.tensors();
+  tensors[0].name = "head";
+  std::swap(tensors[0], tensors[1]);
+  CHECK(load(scratch / "a.ckpt", tensors)["epoch"].count() == 3);
+  CHECK(loaded == saved);
+}
+
+TEST_CASE("a refused load changes nothing, and lists every name that does not fit") {
+  const Scratch scratch;
+  save(scratch / "a.ckpt", Buffers(1).tensors());
+  Buffers loaded(9);
+  std::vector<Tensor> tensors = loaded.tensors();
+  tensors[0].shape = {3, 2};
+  tensors[1].name = "veil";
+  const Error mismatch = refusal([&] { load(scratch / "a.ckpt", tensors); });
+  CHECK(mismatch.code == Code::PlanMismatch);
+  for (const char* line : {"w is stored as f32 [2, 3]", "veil is missing", "mask is extra"}) {
+    CHECK(mismatch.message.find(line) != std::string::npos);
+  }
+
+  std::string bytes = read_file(scratch / "a.ckpt");
+  bytes[4096 + 192] ^= 1;  // in the last field
+  write_file(scratch / "a.ckpt", bytes);
+  CHECK(refusal([&] { load(scratch / "a.ckpt", loaded.tensors()); }).field == "second-moment");
+  CHECK(loaded == Buffers(9));
+}
+
+TEST_CASE("a run resumes what it saved, and never drops moments") {
+  const Scratch scratch;
+  Buffers state(1);
+  {
+    Run run(scratch / "run");
+    CHECK(refusal([&] { run.save(1, state.tensors()); }).code == Code::BadUsage);
+    CHECK_FALSE(run.resume(state.tensors()));
+    run.save(1, Buffers(5).tensors());
+    run.start_save(2, state.tensors(), "second");
+    run.start_save(2, state.tensors(), "another second");
+    CHECK(refusal([&] { run.wait(); }).code == Code::StepNotNewer);
+  }
+  Buffers loaded(9);
+  Run run(scratch / "run");
+  std::vector<Tensor> without_moments = loaded.tensors();
+  without_moments[0].first_moment = without_moments[0].second_moment = nullptr;
+  CHECK(refusal([&] { run.resume(without_moments); }).code == Code::PlanMismatch);
+  const Run::Resumed resumed = run.resume(loaded.tensors()).value();
+  CHECK(resumed.step == 2);
+  CHECK(resumed.metadata == "second");
+  CHECK(loaded == state);
+}
+
+}  // namespace
+}  // namespace ckpt::testing

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Builds everything and runs the tests. Those that need PyTorch or the reference data skip where these are absent.
+#
+#   tools/test.sh [ARGUMENTS FOR PYTEST]
+#
+# CKPT_PYTHON names a Python to use instead of one made in build/venv; it gets the tests' packages.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools/build.sh --tests
+
+python=${CKPT_PYTHON:-build/venv/bin/python}
+[[ -n ${CKPT_PYTHON:-} || -x $python ]] || python3 -m venv build/venv
+"$python" -m pip install --quiet -r tests/requirements.txt
+
+ctest --test-dir build --parallel "$(nproc)" --output-on-failure
+# CTest hides what a passing test says, and a skip must show.
+grep -hiE 'skipped:|[1-9][0-9]* skipped' build/Testing/Temporary/LastTest.log || true
+"$python" -m pytest -q "$@"

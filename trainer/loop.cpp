@@ -6,6 +6,7 @@
 #include "format/json.h"
 #include "format/run/background.h"
 #include "trainer/kernels/adamw.h"
+#include "trainer/kernels/parallel.h"
 #include "trainer/sampler.h"
 
 namespace ckpt {
@@ -55,6 +56,19 @@ class Loop {
     if (!std::isfinite(loss) || !std::isfinite(norm)) return diverged(loss, norm);
 
     saver_.release();
+    kernels::with_team([this] { apply_gradients(); });
+    ++t_.progress.step;
+    t_.train.seek(++t_.progress.batches);
+
+    const Clock::time_point now = Clock::now();
+    const std::chrono::duration<double, std::milli> elapsed = now - std::exchange(last_update_, now);
+    t_.run->log(fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"ms":{:.3f}}})", step(), loss, t_.flags.lr,
+                            norm, elapsed.count()));
+    observer_.updated({step(), loss, norm, elapsed.count()});
+    return {};
+  }
+
+  void apply_gradients() {
     const TrainFlags& flags = t_.flags;
     for (std::size_t index = 0; index < t_.state.plan().size(); ++index) {
       const Storage& storage = t_.state.plan()[index];
@@ -64,15 +78,6 @@ class Loop {
                    t_.state.floats(index), t_.state.floats(index, FieldKind::first_moment),
                    t_.state.floats(index, FieldKind::second_moment), t_.model.gradient(index));
     }
-    ++t_.progress.step;
-    t_.train.seek(++t_.progress.batches);
-
-    const Clock::time_point now = Clock::now();
-    const std::chrono::duration<double, std::milli> elapsed = now - std::exchange(last_update_, now);
-    t_.run->log(fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"ms":{:.3f}}})", step(), loss, flags.lr,
-                            norm, elapsed.count()));
-    observer_.updated({step(), loss, norm, elapsed.count()});
-    return {};
   }
 
   Failure diverged(float loss, float norm) {

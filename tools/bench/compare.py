@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import compute_rows
+import io_rows
 from rows import Row, Settings
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "steps": compute_rows.step_rows,
     "products": compute_rows.product_rows,
+    "io": io_rows.io_rows,
 }
 
 

@@ -1,0 +1,91 @@
+"""The rows for checkpoints: GPT-2 124M with both moments, 1.49 GB."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from rows import Figures, Row, Settings, alternate, run
+
+TORCH_IO = Path(__file__).with_name("torch_io.py")
+MODEL = ["--layers", 12, "--heads", 12, "--channels", 768, "--vocab", 50257, "--context", 1024, "--batch", 4]
+SAVE_EVERY = 8
+STEPS_DURING_A_SAVE = 5
+
+
+def library_side(settings: Settings) -> Figures:
+    return dict(run(settings, [settings.ckpt, "bench", "io", settings.scratch, "--repeats", 1, "--json"]).json())
+
+
+def python_side(settings: Settings, library: str) -> Figures:
+    return dict(run(settings, [sys.executable, TORCH_IO, library, settings.scratch]).json())
+
+
+def read_seconds(path: Path, threads: int) -> float:
+    """The file through buffers of 1 MiB, on all threads, with nothing done to it."""
+
+    def read_share(first: int) -> None:
+        buffer = bytearray(2**20)
+        with path.open("rb", buffering=0) as file:
+            for offset in range(first * len(buffer), path.stat().st_size, threads * len(buffer)):
+                os.preadv(file.fileno(), [buffer], offset)
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read_share, range(threads)))
+    return time.perf_counter() - started
+
+
+def trainer_side(settings: Settings) -> Figures:
+    """Trains through two background saves, and then validates the last step."""
+    with tempfile.TemporaryDirectory(dir=settings.scratch) as folder:
+        text, out = Path(folder, "text"), Path(folder, "run")
+        text.write_text(" ".join(str(number**2) for number in range(20_000)))
+        steps = 3 * SAVE_EVERY
+        saving = ["--steps", steps, "--save-every", SAVE_EVERY, "--keep", 1]
+        run(settings, [settings.ckpt, "train", "--out", out, "--train", text, *MODEL, *saving])
+        seconds = {line["step"]: line["ms"] / 1000 for line in map(json.loads, (out / "log.jsonl").open())}
+        windows = [range(save + 1, save + 1 + STEPS_DURING_A_SAVE) for save in (SAVE_EVERY, 2 * SAVE_EVERY)]
+        usual = statistics.median(s for step, s in seconds.items() if step > 2 and not any(step in w for w in windows))
+        lost = [sum(seconds[step] - usual for step in window) for window in windows]
+
+        path = out / f"step_{steps:08}.ckpt"
+        read_seconds(path, settings.threads)  # warms the page cache
+        reading = read_seconds(path, settings.threads)
+        started = time.perf_counter()
+        validation = run(settings, [settings.ckpt, "validate", path, "--threads", settings.threads])
+        validating = time.perf_counter() - started
+        gigabytes = path.stat().st_size / 1e9
+    rates = {"validate_rate": gigabytes / validating, "read_rate": gigabytes / reading}
+    return {"first_lost_s": lost[0], "lost_s": lost[1], "validate_mb": validation.peak_mb} | rates
+
+
+def io_rows(settings: Settings) -> Iterator[Row]:
+    ours, safetensors, trainer = alternate(
+        settings,
+        partial(library_side, settings),
+        partial(python_side, settings, "safetensors"),
+        partial(trainer_side, settings),
+    )
+    for key, work, peer in (("save_s", "durable save", "with fsync"), ("load_s", "verified load", "unverified")):
+        ratio = f"{ours[key] / safetensors[key]:.2f}x the time"
+        yield Row(f"{work} of 1.49 GB", f"{ours[key]:.2f} s", f"safetensors, {peer}: {safetensors[key]:.2f} s", ratio)
+    for key, which in (("first_lost_s", "a run's first"), ("lost_s", "a later")):
+        yield Row(
+            f"training time lost to {which} background save",
+            f"{trainer[key]:.2f} s",
+            f"safetensors' save: {safetensors['save_s']:.2f} s",
+            f"{trainer[key] / safetensors['save_s']:.2f}x the time",
+        )
+    yield Row(
+        "`validate`, from the page cache",
+        f"{trainer['validate_rate']:.1f} GB/s, {trainer['validate_mb']:.0f} MB",
+        f"reading the file: {trainer['read_rate']:.1f} GB/s",
+        f"{trainer['validate_rate'] / trainer['read_rate']:.2f}x the speed",
+    )

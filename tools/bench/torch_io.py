@@ -1,0 +1,75 @@
+"""Saves and loads GPT-2 124M with its AdamW moments, once, with one Python library. Prints the seconds as JSON."""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch_side import Gpt2, seconds_of
+
+Jobs = tuple[Callable[[], object], Callable[[], object]]
+
+
+def sync(path: Path) -> None:
+    for name in (path, path.parent):
+        descriptor = os.open(name, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def flat_jobs(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    path: Path,
+    write: Callable[[dict[str, Tensor], Path], None],
+    read: Callable[[Path], dict[str, Tensor]],
+) -> Jobs:
+    """The quickest use of a library that knows no optimizers: one dict of tensors, copied into place."""
+    tensors = {}
+    for name, weight in model.named_parameters():
+        tensors[name] = weight.detach()
+        tensors |= {f"{name}.{moment}": optimizer.state[weight][moment] for moment in ("exp_avg", "exp_avg_sq")}
+
+    def save() -> None:
+        write(tensors, path)
+        sync(path)
+
+    def load() -> None:
+        for name, stored in read(path).items():
+            tensors[name].copy_(stored)
+
+    return save, load
+
+
+def jobs_of(library: str, model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> Jobs:
+    if library == "safetensors":
+        return flat_jobs(model, optimizer, path, safetensors.torch.save_file, safetensors.torch.load_file)
+    return flat_jobs(model, optimizer, path, torch.save, lambda name: torch.load(name, mmap=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", choices=["safetensors", "torch.save"])
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    model = Gpt2(argparse.Namespace(layers=12, heads=12, channels=768, context=1024, vocab=50257))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for weight in model.parameters():
+        weight.grad = torch.rand_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        save, load = jobs_of(args.library, model, optimizer, Path(folder, "state"))
+        os.sync()
+        save_s = seconds_of(save)
+        load()  # warms the page cache
+        print(json.dumps({"save_s": save_s, "load_s": seconds_of(load)}))
+
+
+if __name__ == "__main__":
+    main()

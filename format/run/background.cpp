@@ -39,10 +39,14 @@ std::optional<BackgroundSaver::Outcome> BackgroundSaver::collect(std::chrono::mi
 
 Status BackgroundSaver::finish() {
   const std::optional<Outcome> outcome = collect(kForever);
-  if (!outcome || outcome->written) return {};
-  Error error = outcome->written.error();
-  error.message += say(" Step {} is not saved.", outcome->step);
-  run_.record({"save_failed", outcome->step, describe(error), error.code});
+  return outcome ? report(*outcome) : Status();
+}
+
+Status BackgroundSaver::report(const Outcome& outcome) {
+  if (outcome.written) return {};
+  Error error = outcome.written.error();
+  error.message += say(" Step {} is not saved.", outcome.step);
+  run_.record({"save_failed", outcome.step, describe(error), error.code});
   return Failure(std::move(error));
 }
 

@@ -41,6 +41,8 @@ class BackgroundSaver {
 
   // Waits for the save, if there is one, and returns its failure, which also goes into the run's events.
   [[nodiscard]] Status finish();
+  // The same for an outcome that has been collected.
+  [[nodiscard]] Status report(const Outcome& outcome);
 
  private:
   RunFolder& run_;

@@ -3,7 +3,7 @@
 
 build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libexpected-dev libfmt-dev libhwy-dev
   libxxhash-dev nlohmann-json3-dev)
-test_packages=(doctest-dev libz3-dev python3 python3-venv)
+test_packages=(doctest-dev libz3-dev python3-dev python3-venv)
 
 install_missing() {
   if ! command -v apt-get >/dev/null; then

@@ -1,3 +1,8 @@
+find_path(highway_headers hwy/highway.h)
+if(NOT highway_headers)
+  message(FATAL_ERROR "Development packages are missing. tools/build.sh installs them; tools/packages.sh lists them.")
+endif()
+
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(Boost REQUIRED)

@@ -19,6 +19,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "steps": compute_rows.step_rows,
     "products": compute_rows.product_rows,
     "io": io_rows.io_rows,
+    "python": io_rows.python_rows,
 }
 
 

@@ -1,5 +1,6 @@
 """The rows for checkpoints: GPT-2 124M with both moments, 1.49 GB."""
 
+import importlib.util
 import json
 import os
 import statistics
@@ -89,3 +90,14 @@ def io_rows(settings: Settings) -> Iterator[Row]:
         f"reading the file: {trainer['read_rate']:.1f} GB/s",
         f"{trainer['validate_rate'] / trainer['read_rate']:.2f}x the speed",
     )
+
+
+def python_rows(settings: Settings) -> Iterator[Row]:
+    if importlib.util.find_spec("ckpt") is None:
+        print("compare.py: this Python lacks the ckpt package, so its rows are left out", file=sys.stderr)
+        return
+    sides = (partial(python_side, settings, library) for library in ("ckpt", "safetensors", "torch.save"))
+    ours, safetensors, torch_save = alternate(settings, *sides)
+    for key, work in (("save_s", "`ckpt.save` from Python, durable"), ("load_s", "`ckpt.load` from Python, verified")):
+        peers = f"safetensors: {safetensors[key]:.2f} s, `torch.save`: {torch_save[key]:.2f} s"
+        yield Row(work, f"{ours[key]:.2f} s", peers, f"{ours[key] / safetensors[key]:.2f}x safetensors' time")

@@ -47,6 +47,10 @@ def flat_jobs(
 
 
 def jobs_of(library: str, model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> Jobs:
+    if library == "ckpt":
+        import ckpt  # only this side needs the package
+
+        return lambda: ckpt.save(path, model, optimizer), lambda: ckpt.load(path, model, optimizer)
     if library == "safetensors":
         return flat_jobs(model, optimizer, path, safetensors.torch.save_file, safetensors.torch.load_file)
     return flat_jobs(model, optimizer, path, torch.save, lambda name: torch.load(name, mmap=True))
@@ -54,7 +58,7 @@ def jobs_of(library: str, model: nn.Module, optimizer: torch.optim.Optimizer, pa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["safetensors", "torch.save"])
+    parser.add_argument("library", choices=["ckpt", "safetensors", "torch.save"])
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     model = Gpt2(argparse.Namespace(layers=12, heads=12, channels=768, context=1024, vocab=50257))

@@ -35,7 +35,8 @@ add_library(
   run/recovery.cpp
   run/run_folder.cpp
   run/snapshot.cpp
-  run/survey.cpp
-  foreign/llmc.cpp)
+  run/survey.cpp)
 target_link_libraries(ckpt_format PUBLIC fmt::fmt tl::expected nlohmann_json::nlohmann_json Boost::headers
                                          Threads::Threads PRIVATE PkgConfig::xxhash)
+
+add_subdirectory(foreign)

@@ -60,6 +60,12 @@ enum class Fault { rejected = 1, usage = 2, system = 3 };
   X(MalformedRunFile, rejected)                \
   X(MalformedFile, rejected)                   \
   X(Unsupported, rejected)                     \
+  X(TooManyValues, rejected)                   \
+  X(MissingShard, rejected)                    \
+  X(ReplicaMismatch, rejected)                 \
+  X(MomentShapeMismatch, rejected)             \
+  X(UnpairedState, rejected)                   \
+  X(LossyConversion, rejected)                 \
   X(NoSuchField, rejected)                     \
   X(PlanMismatch, rejected)                    \
   X(BadData, rejected)                         \

@@ -1,23 +1,56 @@
 #include "format/open.h"
 
 #include "format/file/lookalike.h"
-#include "format/foreign/llmc.h"
-#include "format/foreign/llmc_header.h"
+#include "format/foreign/identify.h"
 #include "format/io/files.h"
 
 namespace ckpt {
 namespace {
 
-Result<std::unique_ptr<Source>> open_file(FileSystem& fs, const Path& path) {
+using Opened = Result<std::unique_ptr<Source>>;
+
+Opened open_file(FileSystem& fs, const Path& path, const OpenOptions& options) {
   std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
   const std::string start = CKPT_TRY(read_start(*file, kSniffBytes));
-  if (llmc_magic(start) == kLlmcModelMagic) return open_llmc_model(std::move(file));
+  Opened source = foreign::open_foreign_file(fs, path, start, options.param_names);
+  if (!source || *source) return source;
   return Reader::open(std::move(file));
+}
+
+Opened open_one(FileSystem& fs, const Path& path, const OpenOptions& options) {
+  const bool folder = CKPT_TRY(fs.entry(path)) == Entry::folder;
+  return at(path.native(),
+            folder ? foreign::open_foreign_folder(fs, path, options.param_names) : open_file(fs, path, options));
+}
+
+// The oldest step is taken as it is, since there is nothing to prefer to it.
+Opened open_latest_foreign(FileSystem& fs, std::span<const foreign::ForeignStep> steps, const OpenOptions& options) {
+  for (; steps.size() > 1; steps = steps.first(steps.size() - 1)) {
+    Opened source = open_one(fs, steps.back().path, options);
+    const Status usable = source ? examine(**source, options.check, options.work).and_then(&Examination::verdict)
+                                 : Failure(source.error());
+    if (usable) return source;
+    if (fault_of(usable.error().code) != Fault::rejected) return Failure(usable.error());
+    if (options.on_skip) options.on_skip({steps.back().step, usable.error()});
+  }
+  return open_one(fs, steps.front().path, options);
 }
 
 }  // namespace
 
-Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder, const OpenOptions& options) {
+Result<bool> is_run_folder(FileSystem& fs, const Path& path) {
+  if (CKPT_TRY(fs.entry(path)) != Entry::folder || foreign::is_llmc_run(CKPT_TRY(fs.list(path)))) return false;
+  return list_run(fs, path).map(&Listing::holds_a_run);
+}
+
+Result<std::vector<Path>> foreign_steps(FileSystem& fs, const Path& path) {
+  std::vector<Path> paths;
+  if (CKPT_TRY(fs.entry(path)) != Entry::folder) return paths;
+  for (const foreign::ForeignStep& step : CKPT_TRY(foreign::list_foreign_steps(fs, path))) paths.push_back(step.path);
+  return paths;
+}
+
+Opened open_latest(FileSystem& fs, const Path& folder, const OpenOptions& options) {
   Survey survey = CKPT_TRY(find_latest(fs, folder, options.check, options.work));
   if (options.on_skip) {
     for (const Skipped& skipped : survey.skipped) options.on_skip(skipped);
@@ -25,17 +58,13 @@ Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder, 
   return std::move(survey.chosen->reader);
 }
 
-Result<bool> is_run_folder(FileSystem& fs, const Path& path) {
-  if (CKPT_TRY(fs.entry(path)) != Entry::folder) return false;
-  return list_run(fs, path).map(&Listing::holds_a_run);
-}
-
-Result<std::unique_ptr<Source>> open_source(FileSystem& fs, const Path& path, const OpenOptions& options) {
+Opened open_source(FileSystem& fs, const Path& path, const OpenOptions& options) {
   if (CKPT_TRY(is_run_folder(fs, path))) return open_latest(fs, path, options);
   if (CKPT_TRY(fs.entry(path)) == Entry::folder) {
-    return at(path.native(), fail(Code::UnknownFormat, "this folder holds no run. Name a checkpoint file, or a run."));
+    const std::vector<foreign::ForeignStep> steps = CKPT_TRY(foreign::list_foreign_steps(fs, path));
+    if (!steps.empty()) return open_latest_foreign(fs, steps, options);
   }
-  return at(path.native(), open_file(fs, path));
+  return open_one(fs, path, options);
 }
 
 }  // namespace ckpt

@@ -3,6 +3,8 @@
 
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "format/file/examine.h"
 #include "format/run/survey.h"
@@ -13,6 +15,7 @@ struct OpenOptions {
   HealthCheck check;  // which steps of a run folder are usable
   Work work;
   std::function<void(const Skipped&)> on_skip;  // told of each newer step of a run folder that is passed over
+  std::vector<std::string> param_names;  // if any: what the parameters of a file's PyTorch optimizers are, in turn
 };
 
 // Whether the path is a folder of our own steps, as opposed to a file or another program's folder.
@@ -20,6 +23,9 @@ struct OpenOptions {
 
 [[nodiscard]] Result<std::unique_ptr<Source>> open_latest(FileSystem& fs, const Path& folder,
                                                           const OpenOptions& options);
+
+// The checkpoints in another program's run folder, oldest first; none if the path is anything else.
+[[nodiscard]] Result<std::vector<Path>> foreign_steps(FileSystem& fs, const Path& path);
 
 // A run folder means its newest usable step.
 [[nodiscard]] Result<std::unique_ptr<Source>> open_source(FileSystem& fs, const Path& path, const OpenOptions& options);

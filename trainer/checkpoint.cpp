@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "trainer/data/loader.h"
 #include "trainer/model/import.h"
 
 namespace ckpt {
@@ -64,6 +63,25 @@ Progress stored_progress(const Manifest& manifest) {
           .data = data != nullptr ? parse_digest(*data) : std::nullopt};
 }
 
+Result<std::optional<std::uint64_t>> llmc_position(const Source& source, Loader& loader) {
+  const Catalog& catalog = source.catalog();
+  const Value& theirs = catalog.manifest().metadata["loader"];
+  const std::optional<std::uint64_t> slot = theirs["shard_index"].count();
+  const std::optional<std::uint64_t> passed = theirs["sample_index"].count();
+  const std::uint32_t steps = catalog.manifest().step.value_or(0);  // llm.c counts in 32 bits
+  if (!slot || !passed) return std::nullopt;
+  Loader::Place place{*slot, *passed, {}, {}};
+  for (const auto& [key, order] :
+       {std::pair("shard_order", &place.shard_order), {"sample_order", &place.batch_order}}) {
+    const auto* ref = theirs[key].as<Value::Ref>();
+    if (ref == nullptr) continue;
+    const std::size_t field = CKPT_TRY(catalog.find_field(ref->name, FieldKind::data));
+    order->resize(catalog.field(field).bytes / sizeof(std::uint32_t));
+    CKPT_TRY(read_range(source, field, 0, std::as_writable_bytes(std::span(*order))));
+  }
+  return loader.find(place, steps);
+}
+
 FlagValues stored_flags(const Manifest& manifest) {
   FlagValues values;
   if (!manifest.optimizers.empty() && !manifest.optimizers.front().groups.empty()) {
@@ -74,6 +92,9 @@ FlagValues stored_flags(const Manifest& manifest) {
     if (!loader[name].is_null()) values[name] = loader[name];
   }
   if (const bool* shuffle = loader["shuffle"].as<bool>()) values["no-shuffle"] = !*shuffle;
+  if (const Value& llmc = manifest.metadata["loader"]; llmc["sample_index"].count()) {
+    values["no-shuffle"] = llmc["sample_order"].is_null();
+  }
   return values;
 }
 

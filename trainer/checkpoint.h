@@ -3,7 +3,8 @@
 
 #include <optional>
 
-#include "format/file/catalog.h"
+#include "format/file/source.h"
+#include "trainer/data/loader.h"
 #include "trainer/flags.h"
 #include "trainer/model/config.h"
 
@@ -28,6 +29,9 @@ struct Progress {
 
 // Without storage_steps, which come with the plan.
 [[nodiscard]] Progress stored_progress(const Manifest& manifest);
+
+// For a step of an llm.c run: the position of `loader` at which that run stood, if this is its data.
+[[nodiscard]] Result<std::optional<std::uint64_t>> llmc_position(const Source& source, Loader& loader);
 
 // Those of the guarded flags that the checkpoint knows; the optimizer's are its first group's.
 [[nodiscard]] FlagValues stored_flags(const Manifest& manifest);

@@ -38,6 +38,10 @@ Status open_start(FileSystem& fs, const FlagValues& given, FlagValues& stored, c
   settings.start = flags.init.empty() ? Start::continuation : Start::init;
   settings.opened = CKPT_TRY(open_source(fs, flags.init.empty() ? flags.continue_from : flags.init, options));
   settings.source = settings.opened.get();
+  if (Status paired = settings.source->check_paired(); !paired && settings.start == Start::continuation) {
+    paired.error().message += "Give it to `ckpt convert`, and go on from the result.";
+    return paired;
+  }
   return {};
 }
 

@@ -119,7 +119,7 @@ Result<State> load_state(const Settings& settings, const ModelConfig& config, co
 }
 
 // Where the run stands, given the data that it has now.
-Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, const Digest& data) {
+Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, const Digest& data, Loader& loader) {
   if (!settings.goes_on()) return Progress{.data = data};
   const Catalog& catalog = settings.source->catalog();
   Progress progress = stored_progress(catalog.manifest());
@@ -138,7 +138,9 @@ Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, 
     return fail(Code::BadUsage, "--steps is the total, and {} is below the checkpoint's step, {}.",
                 settings.flags.steps, progress.step);
   }
-  if (progress.data != data || !settings.same_order) {
+  if (const std::optional<std::uint64_t> position = CKPT_TRY(llmc_position(*settings.source, loader))) {
+    progress.batches = *position;
+  } else if (progress.data != data || !settings.same_order) {
     settings.events.push_back(
         {"changed", progress.step, "The data or its division into batches is new, so it is read from its beginning."});
     progress.batches = 0;
@@ -169,7 +171,7 @@ Result<Training> assemble(FileSystem& fs, const TrainRequest& request, Settings&
     CKPT_TRY(scan_dataset(fs, *inputs.val, config.vocab, work));
   }
   const Digest data = CKPT_TRY(scan_dataset(fs, inputs.train, config.vocab, work));
-  Progress progress = CKPT_TRY(place_in_data(request, settings, data));
+  Progress progress = CKPT_TRY(place_in_data(request, settings, data, train));
   for (const Storage& storage : plan) progress.storage_steps.push_back(storage.step.value_or(progress.step));
   train.seek(progress.batches);
 

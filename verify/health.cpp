@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "format/foreign/gguf.h"
+
 namespace ckpt {
 namespace {
 
@@ -88,6 +90,19 @@ std::optional<Suspect> find_suspect(const Encoding& encoding, std::span<const st
   return infinity;
 }
 
+// A quantised block holds NaN or infinity exactly when its scale does. Blocks may straddle pieces, but no scale does.
+std::optional<Suspect> find_suspect_scale(const foreign::BlockType& block, std::uint64_t piece_start,
+                                          std::span<const std::byte> bytes) {
+  if (!block.scale_offset) return std::nullopt;
+  for (std::size_t byte = (*block.scale_offset + block.bytes - piece_start % block.bytes) % block.bytes;
+       byte + 2 <= bytes.size(); byte += block.bytes) {
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, bytes.data() + byte, sizeof bits);
+    if ((bits & 0x7c00) == 0x7c00) return Suspect{(bits & 0x3ff) != 0 ? Trouble::nan : Trouble::infinity, byte};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece, std::span<const std::byte> bytes) {
@@ -101,6 +116,8 @@ std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece, 
   std::optional<Suspect> suspect;
   if (const std::optional<Encoding> encoding = encoding_of(field.dtype)) {
     suspect = find_suspect(*encoding, bytes, second_moment, storage.maybe_buffer);
+  } else if (const foreign::BlockType* block = foreign::find_block_type(storage.block_type)) {
+    suspect = find_suspect_scale(*block, piece.start, bytes);
   } else if (const std::optional<int> nan = nan_byte_of(field.dtype)) {
     if (const void* found = std::memchr(bytes.data(), *nan, bytes.size())) {
       suspect = Suspect{Trouble::nan, static_cast<std::size_t>(static_cast<const std::byte*>(found) - bytes.data())};

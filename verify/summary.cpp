@@ -1,5 +1,8 @@
 #include "verify/summary.h"
 
+#include <boost/algorithm/string/case_conv.hpp>
+
+#include "format/foreign/gguf.h"
 #include "format/json.h"
 
 namespace ckpt {
@@ -23,7 +26,12 @@ Json storage_json(const Storage& storage, std::optional<std::size_t> group) {
   if (storage.moment_dtype) entry["moment_dtype"] = dtype_name(*storage.moment_dtype);
   if (!storage.stride_order.empty()) entry["stride_order"] = storage.stride_order;
   if (storage.requires_grad) entry["requires_grad"] = *storage.requires_grad;
-  if (!storage.block_type.empty()) entry["block_type"] = storage.block_type;
+  if (!storage.block_type.empty()) {
+    entry["block_type"] = storage.block_type;
+    entry["stored_shape"] = storage.shape;
+    entry["dtype"] = boost::to_lower_copy(storage.block_type);
+    entry["shape"] = foreign::value_shape(storage);
+  }
   return entry;
 }
 
@@ -73,6 +81,7 @@ std::string summary_json(const Source& source) {
   summary["storages"] = std::move(storages);
   summary["groups"] = std::move(groups);
   summary["optimizers"] = std::move(optimizers);
+  if (source.pairing() != Pairing::none) summary["pairing"] = pairing_name(source.pairing());
   summary["omitted"] = std::move(omitted);
   summary["extent"] = source.catalog().layout().extent();
   summary["metadata"] = plain_json(manifest.metadata);

@@ -8,8 +8,12 @@
 namespace ckpt {
 namespace {
 
+// Wrong as it was saved, which says nothing of whether its bytes are intact.
+bool is_misfit(const Error& error) { return error.code == Code::MomentShapeMismatch; }
+
 bool is_damage(const Error& error) {
-  return fault_of(error.code) == Fault::rejected && error.code != Code::Unsupported && error.code != Code::NoUsableStep;
+  return fault_of(error.code) == Fault::rejected && error.code != Code::Unsupported &&
+         error.code != Code::NoUsableStep && !is_misfit(error);
 }
 
 Report unopened(const Path& path, const Error& error) {
@@ -93,9 +97,10 @@ Result<Report> validate_source(const Source& source, const Work& work) {
                 .payload_bytes = catalog.layout().extent()};
   if (std::ranges::any_of(found.damage, is_damage)) {
     report.integrity = Integrity::damaged;
-  } else if (found.damage.empty() && source.has_checksums()) {
+  } else if (source.has_checksums() && std::ranges::all_of(found.damage, is_misfit)) {
     report.integrity = Integrity::verified;
   }
+  if (Status paired = source.check_paired(); !paired) report.warnings.push_back(std::move(paired.error()));
   report.problems = std::move(found.damage);
   report.problems.insert(report.problems.end(), found.unhealthy.begin(), found.unhealthy.end());
   return report;
@@ -104,6 +109,9 @@ Result<Report> validate_source(const Source& source, const Work& work) {
 Status validate_path(FileSystem& fs, const Path& path, const OpenOptions& options,
                      const std::function<void(const Report&)>& take) {
   if (is_run_folder(fs, path).value_or(false)) return validate_run(fs, path, options.work, take);
+  const std::vector<Path> steps = foreign_steps(fs, path).value_or(std::vector<Path>());
+  for (const Path& step : steps) CKPT_TRY(validate_path(fs, step, options, take));
+  if (!steps.empty()) return {};
   const Result<std::unique_ptr<Source>> source = open_source(fs, path, options);
   if (!source && source.error().code == Code::Cancelled) return Failure(source.error());
   take(source ? CKPT_TRY(validate_source(**source, options.work)) : unopened(path, source.error()));

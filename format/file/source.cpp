@@ -1,6 +1,7 @@
 #include "format/file/source.h"
 
 #include <algorithm>
+#include <array>
 
 namespace ckpt {
 namespace {
@@ -20,6 +21,10 @@ Status check_sizes(const Catalog& catalog, const FieldSpans& spans, bool may_ski
 }
 
 }  // namespace
+
+std::string_view pairing_name(Pairing pairing) {
+  return std::array{"none", "named", "inferred", "unpaired"}.at(static_cast<std::size_t>(pairing));
+}
 
 Result<std::unique_ptr<Source>> MemorySource::make(Manifest manifest, FieldSpans spans) {
   std::shared_ptr<const Catalog> catalog = CKPT_TRY(Catalog::make(std::move(manifest)));

@@ -13,6 +13,16 @@
 
 namespace ckpt {
 
+// How a file's optimizer state was bound to its weights, from most certain to least.
+enum class Pairing {
+  none,      // there is none, or the format leaves no question
+  named,     // by names, the file's or the user's
+  inferred,  // by the one order that fits the shapes
+  unpaired,  // not at all: the state is there, under numbers
+};
+
+[[nodiscard]] std::string_view pairing_name(Pairing pairing);
+
 class Source {
  public:
   virtual ~Source() = default;
@@ -34,6 +44,10 @@ class Source {
   [[nodiscard]] virtual Status check_index() const { return {}; }
   // What no read covers, such as padding.
   [[nodiscard]] virtual std::vector<Error> check_rest(const Work& /*work*/) const { return {}; }
+
+  [[nodiscard]] virtual Pairing pairing() const { return Pairing::none; }
+  // UnpairedState, with the reason and the way out, if it is unpaired.
+  [[nodiscard]] virtual Status check_paired() const { return {}; }
 
  protected:
   Source(std::shared_ptr<const Catalog> catalog, std::string path)

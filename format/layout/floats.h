@@ -14,4 +14,7 @@ namespace ckpt {
 // Converts the out.size() elements of `bytes`, which need no alignment. Exact, except that f64 is rounded to nearest.
 void to_f32(DType dtype, std::span<const std::byte> bytes, std::span<float> out);
 
+// The other way, to f32, f16 or bf16, rounding to nearest even. It gives back the very bits that to_f32 was given.
+void from_f32(DType dtype, std::span<const float> values, std::span<std::byte> out);
+
 }  // namespace ckpt

@@ -3,6 +3,7 @@ add_executable(
   bench.cpp
   cat.cpp
   command.cpp
+  convert.cpp
   fold.cpp
   inspect.cpp
   latest.cpp

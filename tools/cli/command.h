@@ -44,6 +44,7 @@ class Command {
 
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> cat_command();
+[[nodiscard]] std::unique_ptr<Command> convert_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
 [[nodiscard]] std::unique_ptr<Command> latest_command();
 [[nodiscard]] std::unique_ptr<Command> layout_command();

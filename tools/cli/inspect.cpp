@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "format/foreign/gguf.h"
 #include "format/json.h"
 #include "tools/cli/command.h"
 #include "tools/cli/fold.h"
@@ -64,13 +65,21 @@ void print_optimizers(const Manifest& manifest) {
   }
 }
 
+void print_pairing(const Source& source) {
+  if (const Status paired = source.check_paired(); !paired) return print("\nNote: " + paired.error().message);
+  if (source.pairing() == Pairing::inferred) {
+    print("  pairing: inferred from the shapes, taking each group to be in model order");
+  }
+}
+
 std::string notes_on(const Storage& storage) {
   std::vector<std::string> notes;
   for (const std::string& alias : storage.aliases) notes.push_back(say("also {}", alias));
   if (storage.slot) notes.push_back(say("slot {}", storage.slot->name));
   if (storage.attachment) notes.emplace_back("attachment");
   if (storage.moment_dtype) notes.push_back(say("moments were {}", dtype_name(*storage.moment_dtype)));
-  if (!storage.block_type.empty()) notes.push_back(say("{} blocks", storage.block_type));
+  if (!storage.block_type.empty())
+    notes.push_back(say("{} blocks of {}", storage.block_type, shape_text(foreign::value_shape(storage))));
   return fmt::format("{}", fmt::join(notes, ", "));
 }
 
@@ -136,6 +145,7 @@ class InspectCommand final : public Command {
     }
     print_totals(*source);
     print_optimizers(source->catalog().manifest());
+    print_pairing(*source);
     print_storages(source->catalog(), all_);
     print_metadata(source->catalog().manifest().metadata);
     return 0;

@@ -62,6 +62,7 @@ Result<int> dispatch(int argc, char** argv) {
            inspect_command,
            validate_command,
            cat_command,
+           convert_command,
            latest_command,
            rollback_command,
            layout_command,

@@ -1,5 +1,6 @@
 #include "trainer/data/loader.h"
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
@@ -69,6 +70,21 @@ void Loader::seek(std::uint64_t position) {
     enter((slot_ + 1) % shard_order_.size());
   }
   position_ = position;
+}
+
+std::optional<std::uint64_t> Loader::find(const Place& place, std::uint64_t steps) {
+  constexpr std::uint64_t kFurthestGuess = std::uint64_t{1} << 26;  // about a second of seeking
+  constexpr std::uint64_t kMostBatchesAStep = 1024;
+  if (steps == 0 || shuffle_ == place.batch_order.empty()) return std::nullopt;
+  for (std::uint64_t position = steps; position <= std::clamp(kFurthestGuess, steps, steps * kMostBatchesAStep);
+       position += steps) {
+    seek(position - 1);  // llm.c enters a shard only when it needs a batch of it
+    if (slot_ == place.slot && position - shard_position_ == place.passed &&
+        (!shuffle_ || (shard_order_ == place.shard_order && batch_order_ == place.batch_order))) {
+      return position;
+    }
+  }
+  return std::nullopt;
 }
 
 Result<Batch> Loader::read() {

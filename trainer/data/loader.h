@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <random>
 #include <span>
 #include <vector>
@@ -30,6 +31,16 @@ class Loader {
 
   // Forwards it takes time in proportion to the distance; backwards, to the target.
   void seek(std::uint64_t position);
+
+  // Where llm.c's loader stands, having passed `passed` batches of the shard in `slot`. Orders are empty if unshuffled.
+  struct Place {
+    std::uint64_t slot = 0;
+    std::uint64_t passed = 0;
+    std::vector<std::uint32_t> shard_order;
+    std::vector<std::uint32_t> batch_order;
+  };
+  // The position after `steps` equal steps of one or more batches that is this place; none if the data is other data.
+  [[nodiscard]] std::optional<std::uint64_t> find(const Place& place, std::uint64_t steps);
 
   // The batch at the position, valid until the next call. It does not move on.
   [[nodiscard]] Result<Batch> read();

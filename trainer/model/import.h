@@ -4,26 +4,21 @@
 #include <vector>
 
 #include "format/file/source.h"
+#include "format/foreign/gpt2/find.h"
 #include "trainer/model/config.h"
 
 namespace ckpt {
 
-// Where one of our parameters lies in the source: some formats stack all layers in one tensor, or pad its end.
-struct Origin {
-  std::size_t storage;
-  std::uint64_t first_element;
-};
-
 struct Import {
   ModelConfig config;
-  Plan plan;                    // gpt2_plan(config), with the source's roles, steps and initialisation
-  std::vector<Origin> origins;  // by storage of that plan
+  Plan plan;                                    // gpt2_plan(config), with the source's roles, steps and initialisation
+  std::vector<foreign::Gpt2Parameter> origins;  // by storage of that plan
 };
 
 // The "model" entry of a trainer's metadata.
 [[nodiscard]] Value config_value(const ModelConfig& config);
 
-// From the manifest alone.
+// It reads no tensor.
 [[nodiscard]] Result<Import> find_gpt2(const Source& source);
 
 enum class Take { weights, weights_and_moments };

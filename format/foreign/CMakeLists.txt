@@ -1,0 +1,38 @@
+target_sources(
+  ckpt_format
+  PRIVATE contents.cpp
+          convert.cpp
+          gguf.cpp
+          identify.cpp
+          core/cursor.cpp
+          core/export.cpp
+          core/folder.cpp
+          core/gather.cpp
+          core/import.cpp
+          core/json_value.cpp
+          core/store.cpp
+          core/values.cpp
+          gpt2/find.cpp
+          gpt2/restyle.cpp
+          hf/folder.cpp
+          hf/model_order.cpp
+          hf/safetensors.cpp
+          hf/write.cpp
+          llmc/files.cpp
+          llmc/read.cpp
+          llmc/write.cpp
+          torch/dcp.cpp
+          torch/embedding.cpp
+          torch/load.cpp
+          torch/long_integer.cpp
+          torch/optimizer.cpp
+          torch/pairing.cpp
+          torch/pickle.cpp
+          torch/pickle_graph.cpp
+          torch/pickle_write.cpp
+          torch/tree.cpp
+          torch/types.cpp
+          torch/write.cpp
+          torch/zip.cpp
+          torch/zip_write.cpp)
+target_link_libraries(ckpt_format PRIVATE PkgConfig::deflate)

@@ -1,0 +1,139 @@
+#include "format/foreign/convert.h"
+
+#include <algorithm>
+#include <array>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/trim.hpp>
+
+#include "format/file/writer.h"
+#include "format/foreign/core/json_value.h"
+#include "format/foreign/core/limits.h"
+#include "format/foreign/core/values.h"
+#include "format/foreign/gpt2/restyle.h"
+#include "format/foreign/hf/write.h"
+#include "format/foreign/llmc/write.h"
+#include "format/foreign/torch/write.h"
+
+namespace ckpt::foreign {
+namespace {
+
+using Losses = std::vector<std::string>;
+
+constexpr auto kTargetNames = std::to_array<std::string_view>({"ckpt", "safetensors", "torch", "hf", "llmc"});
+
+// A model alone is one file; a name that ends in .bin asks for that.
+bool makes_folder(const Source& source, const Path& destination, Target target) {
+  if (target != Target::llmc) return target == Target::hf;
+  const Manifest& manifest = source.catalog().manifest();
+  const bool model_alone = !manifest.step && source.catalog().layout().moment_fields().empty() &&
+                           std::ranges::none_of(manifest.plan, &Storage::attachment);
+  return destination.extension() != ".bin" && !model_alone;
+}
+
+Status check_destination(FileSystem& fs, const Path& destination, bool folder, bool replace) {
+  if (destination.filename().empty() || destination.filename() == "." || destination.filename() == "..") {
+    return fail(Code::BadUsage, "the destination needs a name of its own: it is made anew, not filled.");
+  }
+  const Entry found = CKPT_TRY(fs.entry(destination));
+  if (found == Entry::folder && !folder) {
+    return fail(Code::AlreadyExists, "this is a folder, and the output is a file. Name the file.");
+  }
+  if (found != Entry::none && !replace) return fail(Code::AlreadyExists, "this exists. Add --force to replace it.");
+  return {};
+}
+
+Status plan(Export& out, Target target, bool folder) {
+  if (target == Target::safetensors) return plan_safetensors(out);
+  if (target == Target::torch) return plan_torch(out);
+  if (target == Target::hf) return plan_hf_folder(out);
+  return folder ? plan_llmc_run(out) : plan_llmc_model(out);
+}
+
+// Damage that reading the fields would not show. A misfit moment is no obstacle to dropping it.
+Status check_whole(const Source& source, bool drops_state, const Work& work) {
+  CKPT_TRY(source.check_index());
+  for (Error& problem : source.check_rest(work)) {
+    if (!drops_state || problem.code != Code::MomentShapeMismatch) return Failure(std::move(problem));
+  }
+  return {};
+}
+
+Failure lossy(const Losses& losses, Target target) {
+  Failure refusal = fail(Code::LossyConversion, "a conversion to {} would lose:", target_name(target));
+  for (const std::string& loss : losses) refusal.value().message.append("\n  - ").append(loss);
+  refusal.value().message += "\nAdd --allow-lossy to convert all the same, or convert to .ckpt, which loses nothing.";
+  return refusal;
+}
+
+Result<Losses> convert_to_foreign(FileSystem& fs, const Source& source, const Path& destination, bool folder,
+                                  const Conversion& how) {
+  const std::optional<Convention> convention = declared_convention(source.catalog().manifest());
+  Restyled restyled;
+  std::string config;
+  if (how.target == Target::hf ? convention.has_value()
+                               : how.target == Target::llmc && convention != Convention::llmc) {
+    const FoundGpt2 model = CKPT_TRY(find_gpt2(source));
+    restyled = CKPT_TRY((how.target == Target::hf ? restyle_as_hf : restyle_as_llmc)(fs, source, model));
+    if (how.target == Target::hf) config = hf_gpt2_config(model.sizes, restyled.source->catalog().plan().front().dtype);
+  }
+  Export out(fs, restyled.source ? *restyled.source : source);
+  CKPT_TRY(plan(out, how.target, folder));
+  if (!config.empty() && !out.has_file("config.json")) out.add_text("config.json", config);
+  for (std::string& loss : restyled.losses) out.lose(std::move(loss));
+  Losses losses = out.losses();
+  if (!losses.empty() && !how.allow_lossy) return lossy(losses, how.target);
+  CKPT_TRY(folder ? out.write_folder(destination, how.work) : out.write_file(destination, how.work));
+  return losses;
+}
+
+}  // namespace
+
+std::string_view target_name(Target target) { return kTargetNames.at(static_cast<std::size_t>(target)); }
+
+std::optional<Target> parse_target(std::string_view name) {
+  const auto* found = std::ranges::find(kTargetNames, name);
+  return found != kTargetNames.end() ? std::optional(static_cast<Target>(found - kTargetNames.begin())) : std::nullopt;
+}
+
+Target target_for(const Path& path) {
+  const std::string extension = boost::to_lower_copy(path.extension().string());
+  if (extension == ".safetensors") return Target::safetensors;
+  const bool torch = extension == ".pt" || extension == ".pth" || path.filename() == "pytorch_model.bin";
+  return torch ? Target::torch : Target::ckpt;
+}
+
+Result<Losses> convert(FileSystem& fs, const Source& source, const Path& destination, const Conversion& how) {
+  const bool folder = makes_folder(source, destination, how.target);
+  const Path named = folder && !destination.has_filename() ? destination.parent_path() : destination;
+  CKPT_TRY(at(destination.native(), check_destination(fs, named, folder, how.replace)));
+  const bool drops_state = how.target == Target::safetensors || (how.target == Target::llmc && !folder);
+  if (!drops_state) CKPT_TRY(source.check_paired());
+  CKPT_TRY(check_whole(source, drops_state, how.work));
+  if (how.target != Target::ckpt) return at(source.path(), convert_to_foreign(fs, source, named, folder, how));
+  return write_checkpoint(fs, named, source, {}, how.work).map([](const Written&) { return Losses(); });
+}
+
+Result<std::vector<std::string>> read_param_names(FileSystem& fs, const Path& path) {
+  const auto refuse = [&](std::string_view why) {
+    return at(path.native(), fail(Code::BadUsage, "--param-names needs UTF-8 text with one name a line: {}.", why));
+  };
+  std::string text = CKPT_TRY(read_whole(fs, path, kMaxIndexBytes));
+  if (!is_utf8(text) || text.find('\0') != std::string::npos) return refuse("this has another encoding");
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  boost::trim(text);
+  std::vector<std::string> names;
+  if (text.starts_with('[')) {
+    const Result<Value> list = parse_json(text, "the list");
+    if (!list) return refuse("this looks like a list, but is not JSON");
+    for (const Value& name : *items_of(*list)) names.push_back(key_text(name));
+  } else {
+    for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+      end = text.find_first_of("\r\n", start);
+      if (std::string name = boost::trim_copy(text.substr(start, end - start)); !name.empty()) names.push_back(name);
+    }
+  }
+  if (names.empty()) return refuse("this has none");
+  return names;
+}
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,36 @@
+// Any Source into any format that can be written.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "format/file/source.h"
+#include "format/io/file_system.h"
+
+namespace ckpt::foreign {
+
+enum class Target { ckpt, safetensors, torch, hf, llmc };
+
+[[nodiscard]] std::string_view target_name(Target target);
+[[nodiscard]] std::optional<Target> parse_target(std::string_view name);
+// What the path's extension suggests; ckpt if it suggests nothing.
+[[nodiscard]] Target target_for(const Path& path);
+
+struct Conversion {
+  Target target = Target::ckpt;
+  bool replace = false;      // else AlreadyExists if something has the name
+  bool allow_lossy = false;  // else LossyConversion, which lists what would be lost
+  Work work;
+};
+
+// The output appears by rename, durably, or not at all. Returns what was lost, as phrases that are safe to print.
+// Unpaired optimizer state is refused, unless the target drops all optimizer state anyway.
+[[nodiscard]] Result<std::vector<std::string>> convert(FileSystem& fs, const Source& source, const Path& destination,
+                                                       const Conversion& how);
+
+// The names in a --param-names file: one a line, or a JSON list.
+[[nodiscard]] Result<std::vector<std::string>> read_param_names(FileSystem& fs, const Path& path);
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,229 @@
+#include "format/foreign/core/export.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "format/foreign/core/import.h"
+#include "format/io/files.h"
+
+namespace ckpt::foreign {
+namespace {
+
+// Writers mostly wait for the disk, and each may hold a band.
+constexpr unsigned kMaxWriters = 4;
+
+// Each band of a rearranged field costs a pass over the field, since a Source is read in whole pieces. Past this size
+// it goes through a scratch file, from which any range can be read.
+constexpr std::uint64_t kMostRereadBytes = 4 * Store::kBandBytes;
+
+using Poll = std::function<Status()>;
+
+// Returns the CRC-32 of what it wrote, if that is wanted.
+Result<std::uint32_t> copy_tensor(const Store& store, const Payload& payload, File& file, bool with_crc,
+                                  const Poll& poll) {
+  const std::uint64_t width = dtype_width(payload.dtype);
+  const std::uint64_t elements = store.tensor(payload.tensor).elements();
+  std::vector<std::byte> buffer;
+  std::uint32_t crc = 0;
+  for (std::uint64_t done = 0; done < elements; done += buffer.size() / width) {
+    buffer.resize(std::min<std::uint64_t>(kPieceBytes, (elements - done) * width));
+    CKPT_TRY(store.read_tensor(payload.tensor, done, payload.dtype, buffer));
+    if (with_crc) crc = crc32(crc, buffer);
+    CKPT_TRY(write_all(file, payload.offset + done * width, buffer));
+    if (poll) CKPT_TRY(poll());
+  }
+  return crc;
+}
+
+Result<std::uint32_t> copy_through_scratch(const Store& store, const Payload& payload, File& file, const Path& beside,
+                                           const Poll& poll) {
+  Tensor tensor = store.tensor(payload.tensor);
+  const Window field = store.blob(tensor.parts.front().blob).window;
+  const PendingFile scratch = CKPT_TRY(PendingFile::create(store.fs(), beside));
+  for (std::uint64_t done = 0; done < field.bytes; done += kPieceBytes) {
+    const std::string piece =
+        CKPT_TRY(store.read(field, done, std::min<std::uint64_t>(kPieceBytes, field.bytes - done)));
+    CKPT_TRY(write_all(scratch.file(), done, bytes_of(piece)));
+  }
+  Store spilled(store.fs());
+  tensor.parts.front().blob = spilled.add_blob({.window = CKPT_TRY(spilled.add_file(scratch.file().path()))});
+  const TensorId id = CKPT_TRY(spilled.add_tensor(std::move(tensor)));
+  return copy_tensor(spilled, {payload.offset, id, payload.dtype}, file, true, poll);
+}
+
+// A link is removed, never followed: only what cannot be removed as it is gets emptied first.
+Status remove_tree(FileSystem& fs, const Path& path) {
+  Status removed = fs.remove(path);
+  if (removed || removed.error().code == Code::PermissionDenied || fs.entry(path) != Entry::folder) return removed;
+  for (const std::string& name : CKPT_TRY(fs.list(path))) CKPT_TRY(remove_tree(fs, path / name));
+  return fs.remove(path);
+}
+
+// No rename replaces a folder, so the old one steps aside until the new one is in place.
+Status replace(FileSystem& fs, const Path& made, const Path& path) {
+  if (CKPT_TRY(fs.entry(path)) == Entry::none)
+    return fs.rename(made, path).and_then([&] { return fs.sync_folder(folder_of(path)); });
+  const Path old = temporary_path(path);
+  CKPT_TRY(fs.rename(path, old));
+  if (Status moved = fs.rename(made, path); !moved) {
+    std::ignore = fs.rename(old, path);
+    return moved;
+  }
+  CKPT_TRY(fs.sync_folder(folder_of(path)));
+  return remove_tree(fs, old);
+}
+
+}  // namespace
+
+void OutFile::append(std::string literal) {
+  const std::uint64_t offset = std::exchange(bytes, bytes + literal.size());
+  literals.push_back({offset, std::move(literal)});
+}
+
+Export::Export(FileSystem& fs, const Source& source)
+    : fs_(fs),
+      catalog_(source.catalog()),
+      store_(fs),
+      first_blob_(store_.add_fields(source)),
+      written_(catalog_.layout().fields().size()) {}
+
+Result<TensorId> Export::slice(std::size_t field, const Shape& whole, const Shape& origin, const Shape& extent) {
+  written_[field] = true;
+  Part part{first_blob_ + field, 0, extent, dense_strides(whole), Shape(whole.size())};
+  for (std::size_t axis = 0; axis < whole.size(); ++axis) part.offset += origin[axis] * part.strides[axis];
+  return store_.add_tensor({catalog_.field(field).dtype, extent, {std::move(part)}});
+}
+
+Result<TensorId> Export::tensor(std::size_t field, const AxisOrder& order) {
+  written_[field] = true;
+  const Part plain = whole_part(first_blob_ + field, catalog_.storage_of(field).shape);
+  Part part = plain;
+  for (std::size_t place = 0; place < order.size(); ++place) {
+    part.shape[place] = plain.shape[order[place]];
+    part.strides[place] = plain.strides[order[place]];
+  }
+  return store_.add_tensor({catalog_.field(field).dtype, part.shape, {part}});
+}
+
+void Export::append(OutFile& file, TensorId tensor, DType dtype) const {
+  file.payloads.push_back({file.bytes, tensor, dtype});
+  file.bytes += store_.tensor(tensor).elements() * dtype_width(dtype);
+}
+
+Status Export::append_field(OutFile& file, std::size_t field) {
+  return tensor(field).map([&](TensorId id) { append(file, id, catalog_.field(field).dtype); });
+}
+
+void Export::add_text(std::string name, std::string text) {
+  files_.emplace_back(OutFile{std::move(name)}).append(std::move(text));
+}
+
+Status Export::add_attachments() {
+  for (std::size_t index = 0; index < catalog_.plan().size(); ++index) {
+    if (!catalog_.plan()[index].attachment) continue;
+    CKPT_TRY(append_field(files_.emplace_back(OutFile{catalog_.plan()[index].name}), index));
+  }
+  return {};
+}
+
+bool Export::has_file(std::string_view name) const { return std::ranges::count(files_, name, &OutFile::name) != 0; }
+
+std::vector<std::string> Export::losses() const {
+  constexpr std::array kKinds{"the AdamW moments of",
+                              "the optimizer's tensors",
+                              "the side files",
+                              "the tensors",
+                              "the digests of the omitted weights",
+                              "the quantised types of"};
+  std::array<std::vector<std::string>, kKinds.size()> names;
+  for (std::size_t field = 0; field < written_.size(); ++field) {
+    const Storage& storage = catalog_.storage_of(field);
+    const FieldKind kind = catalog_.field(field).kind;
+    if (written_[field] && !storage.block_type.empty()) names[5].push_back(storage.name);
+    if (written_[field] || kind == FieldKind::second_moment) continue;
+    names.at(kind == FieldKind::first_moment ? 0
+             : storage.slot                  ? 1
+             : storage.attachment            ? 2
+                                             : 3)
+        .push_back(storage.name);
+  }
+  for (const Omitted& weight : manifest().omitted) names[4].push_back(weight.name);
+  std::vector<std::string> all;
+  for (std::size_t kind = 0; kind < kKinds.size(); ++kind) {
+    if (!names.at(kind).empty()) all.push_back(fmt::format("{} {}", kKinds.at(kind), some_of(names.at(kind))));
+  }
+  all.insert(all.end(), losses_.begin(), losses_.end());
+  return all;
+}
+
+Status Export::write(const OutFile& planned, File& file, const Path& scratch, const Work& work) const {
+  CKPT_TRY(file.resize(planned.bytes));
+  std::vector<std::uint32_t> crcs(planned.payloads.size());
+  const Work bounded{std::clamp(work.threads, 1U, kMaxWriters), work.poll};
+  CKPT_TRY(parallel_for(crcs.size(), bounded, [&](std::uint64_t index, unsigned worker) {
+    const Payload& payload = planned.payloads[index];
+    const Tensor& tensor = store_.tensor(payload.tensor);
+    const Poll poll = worker == 0 ? work.poll : Poll();
+    const bool spill = tensor.bytes() > kMostRereadBytes && !tensor.stride_order().empty();
+    return (spill ? copy_through_scratch(store_, payload, file, scratch, poll)
+                  : copy_tensor(store_, payload, file, bool(planned.frame), poll))
+        .map([&](std::uint32_t crc) { crcs[index] = crc; });
+  }));
+  const std::vector<Literal> framing = planned.frame ? planned.frame(crcs) : std::vector<Literal>();
+  for (const std::vector<Literal>* literals : {&planned.literals, &framing}) {
+    for (const Literal& literal : *literals) CKPT_TRY(write_all(file, literal.offset, bytes_of(literal.bytes)));
+  }
+  return {};
+}
+
+Status Export::write_file(const Path& path, const Work& work) const {
+  PendingFile pending = CKPT_TRY(PendingFile::create(fs_, path));
+  const Path temporary = pending.file().path();
+  Status done = write(files_.front(), pending.file(), path, work).and_then([&] { return pending.commit(); });
+  if (!done && done.error().path == temporary) done.error().path = path;
+  return done;
+}
+
+Status Export::fill_folder(const Path& folder, const Work& work) const {
+  std::set<Path> folders{folder};
+  for (const OutFile& planned : files_) {
+    const Path path = folder / planned.name;
+    if (folders.insert(folder_of(path)).second) CKPT_TRY(make_folders(fs_, folder_of(path)));
+    const std::unique_ptr<File> file = CKPT_TRY(fs_.open(path, Access::create));
+    CKPT_TRY(write(planned, *file, path, work));
+    CKPT_TRY(file->sync());
+    CKPT_TRY(file->close());
+  }
+  for (const Path& each : folders) CKPT_TRY(fs_.sync_folder(each));
+  return {};
+}
+
+Status Export::write_folder(const Path& path, const Work& work) const {
+  std::set<std::string_view> names;
+  for (const OutFile& planned : files_) {
+    if (stays_inside(planned.name) && names.insert(planned.name).second) continue;
+    return about(planned.name,
+                 fail(Code::InvalidName, "the file name {} leaves the folder, or is needed twice.", planned.name));
+  }
+  const Path temporary = temporary_path(path);
+  Status done = fs_.make_folder(temporary).and_then([&] { return fill_folder(temporary, work); }).and_then([&] {
+    return replace(fs_, temporary, path);
+  });
+  if (done) return done;
+  std::ignore = remove_tree(fs_, temporary);
+  std::string& culprit = done.error().path;
+  if (culprit.starts_with(temporary.native())) culprit.replace(0, temporary.native().size(), path);
+  return done;
+}
+
+std::string some_of(const std::vector<std::string>& names) {
+  constexpr std::size_t kMostShown = 6;
+  std::string text;
+  for (std::size_t index = 0; index < std::min(names.size(), kMostShown); ++index) {
+    text += say(index == 0 ? "{}" : ", {}", names[index]);
+  }
+  return names.size() > kMostShown ? text + say(" and {} more", with_commas(names.size() - kMostShown)) : text;
+}
+
+}  // namespace ckpt::foreign

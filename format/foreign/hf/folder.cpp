@@ -1,0 +1,190 @@
+#include "format/foreign/hf/folder.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "format/file/lookalike.h"
+#include "format/foreign/core/folder.h"
+#include "format/foreign/core/json_value.h"
+#include "format/foreign/core/values.h"
+#include "format/foreign/hf/model_order.h"
+#include "format/foreign/hf/safetensors.h"
+#include "format/foreign/torch/load.h"
+#include "format/foreign/torch/optimizer.h"
+
+namespace ckpt::foreign {
+namespace {
+
+// In the order in which the libraries prefer them.
+constexpr auto kWeightsNames =
+    std::to_array<std::string_view>({kHfWeightsName, "adapter_model.safetensors", "diffusion_pytorch_model.safetensors",
+                                     "pytorch_model.bin", "adapter_model.bin", "diffusion_pytorch_model.bin"});
+
+class FolderReader {
+ public:
+  FolderReader(FileSystem& fs, const Path& folder) : folder_(folder), import_(fs), adopter_(import_) {}
+
+  Result<std::unique_ptr<Source>> open(const std::string& weights_name, std::span<const std::string> param_names) && {
+    const bool sharded = weights_name.ends_with(kHfIndexSuffix);
+    CKPT_TRY(sharded ? read_shards(weights_name) : read_weights(weights_name).map([](const auto&) {}));
+    CKPT_TRY(add_safetensors_entries());
+
+    const bool has_optimizer = CKPT_TRY(has(kHfOptimizerName));
+    const std::vector<std::string> side_files = CKPT_TRY(list_side_files(fs(), folder_, [&](const std::string& name) {
+      return find(files_, name) != nullptr || name == kHfOptimizerName || trainer_step_of(name);
+    }));
+    if (has_optimizer) CKPT_TRY(read_optimizer(param_names));
+    CKPT_TRY(attach_files(import_, folder_, side_files));
+
+    Manifest& manifest = import_.manifest();
+    const Value state = CKPT_TRY(read_json("trainer_state.json"));
+    manifest.step = state["global_step"].count() ? state["global_step"].count() : latest_step(manifest.plan);
+    manifest.metadata = Value::Map{{kHfKey, std::move(files_)}};
+    const char* format = has_optimizer || !state.is_null() ? "hf-trainer"
+                         : sharded && !entries_.empty()    ? "safetensors-sharded"
+                                                           : "hf-model";
+    return std::move(import_).finish(format, folder_, false);
+  }
+
+ private:
+  [[nodiscard]] FileSystem& fs() const { return import_.store().fs(); }
+
+  [[nodiscard]] Result<bool> has(const std::string& name) const {
+    return fs().entry(folder_ / name).map([](Entry entry) { return entry == Entry::file; });
+  }
+
+  // Null if there is no such file.
+  Result<Value> read_json(const std::string& name) {
+    if (!CKPT_TRY(has(name))) return Value();
+    const Window file = CKPT_TRY(import_.store().add_file(folder_ / name));
+    const std::string text = CKPT_TRY(read_index(import_.store(), file));
+    Result<Value> json = parse_python_json(text, name);
+    if (json) return json;
+    const Failure lookalike = not_a_checkpoint(std::string_view(text).substr(0, kSniffBytes));
+    return in_file(name, lookalike.value().code == Code::UnknownFormat ? std::move(json) : lookalike);
+  }
+
+  // A report on the folder shows the message alone, so that must name the file.
+  template <class T>
+  [[nodiscard]] Result<T> in_file(const std::string& name, Result<T> result) const {
+    if (result) return result;
+    if (!result.error().message.starts_with(name)) result.error().message.insert(0, say("{}: ", name));
+    result.error().path = folder_;
+    return result;
+  }
+
+  // The names of the tensors in it.
+  Result<std::set<std::string>> read_weights(const std::string& name) {
+    const Window file = CKPT_TRY(add_shard(import_.store(), folder_, name));
+    const std::string start = CKPT_TRY(import_.store().sniff(file));
+    std::set<std::string> names;
+    if (looks_like_safetensors(start)) {
+      SafetensorsFile read = CKPT_TRY(in_file(name, read_safetensors(import_.store(), file)));
+      Value::List tensors;
+      for (SafetensorsEntry& entry : read.entries) {
+        names.insert(entry.name);
+        tensors.emplace_back(Value::Ref{entry.name});
+        entries_.push_back(std::move(entry));
+      }
+      files_.push_back({name, Value::Map{{kSafetensorsKey, std::move(read.notes)}, {"tensors", std::move(tensors)}}});
+      return names;
+    }
+    Value tree = CKPT_TRY(in_file(name, load_torch(import_.store(), file))).tree;
+    for (const Weights& dict : adopter_.adopt_weights(tree, Adopter::Naming::keys)) {
+      for (const Weights::Entry& entry : dict.entries) names.insert(weights_.entries.emplace_back(entry).key);
+    }
+    adopter_.adopt_rest(tree, name);
+    files_.push_back({name, Value::Map{{kTorchKey, std::move(tree)}}});
+    return names;
+  }
+
+  Status read_shards(const std::string& index_name) {
+    Value index = CKPT_TRY(read_json(index_name));
+    const Value weight_map = index.as<Value::Map>() != nullptr ? take(*index.as<Value::Map>(), "weight_map") : Value();
+    if (weight_map.as<Value::Map>() == nullptr) {
+      return fail(Code::MalformedFile, "{} has no weight_map. Use another copy.", index_name);
+    }
+    std::map<std::string, std::vector<std::string>> shards;
+    for (const Value::Pair& pair : *weight_map.as<Value::Map>()) {
+      if (!text_of(pair.value)) return fail(Code::MalformedFile, "{} names no file for a tensor.", index_name);
+      shards[Path(key_text(pair.value)).lexically_normal()].push_back(key_text(pair.key));
+    }
+    files_.push_back({index_name, Value::Map{{"index", std::move(index)}}});
+    for (const auto& [shard, promised] : shards) {
+      const std::set<std::string> present = CKPT_TRY(read_weights(shard));
+      for (const std::string& name : promised) {
+        if (present.contains(name)) continue;
+        return about(name, fail(Code::MissingShard, "{} lacks {}, which the index puts there. Are they of one model?",
+                                shard, name));
+      }
+    }
+    return {};
+  }
+
+  // In model order, if that is known.
+  Status add_safetensors_entries() {
+    if (entries_.empty()) return {};
+    std::vector<std::string> names;
+    names.reserve(entries_.size());
+    for (const SafetensorsEntry& entry : entries_) names.push_back(entry.name);
+    const Value config = CKPT_TRY(read_json("config.json"));
+    const Value adapter = CKPT_TRY(read_json("adapter_config.json"));
+    const std::optional<std::vector<std::size_t>> order =
+        model_order(text_of(config["model_type"]).value_or(base_model_type(adapter)), names);
+    weights_.in_order = order.has_value();
+    for (std::size_t place = 0; place < entries_.size(); ++place) {
+      const SafetensorsEntry& entry = entries_[order ? (*order)[place] : place];
+      weights_.entries.push_back({entry.name, add_entry(import_, entry)});
+    }
+    return {};
+  }
+
+  Status read_optimizer(std::span<const std::string> param_names) {
+    const Window file = CKPT_TRY(import_.store().add_file(folder_ / kHfOptimizerName));
+    Value tree = CKPT_TRY(in_file(kHfOptimizerName, load_torch(import_.store(), file))).tree;
+    CKPT_TRY(adopt_optimizers(adopter_, tree, "optimizer", {weights_}, param_names));
+    adopter_.adopt_rest(tree, "optimizer");
+    files_.push_back({kHfOptimizerName, Value::Map{{kTorchKey, std::move(tree)}}});
+    return {};
+  }
+
+  Path folder_;
+  Import import_;
+  Adopter adopter_;
+  Value::Map files_;
+  std::vector<SafetensorsEntry> entries_;
+  Weights weights_{.usual = true};
+};
+
+}  // namespace
+
+std::string find_hf_weights(const std::vector<std::string>& names) {
+  for (const std::string_view usual : kWeightsNames) {
+    for (const std::string& name : {std::string(usual), std::string(usual).append(kHfIndexSuffix)}) {
+      if (std::ranges::count(names, name) != 0) return name;
+    }
+  }
+  for (const std::string_view suffix : {".safetensors.index.json", ".safetensors"}) {
+    // A shard without its index is only a part of the weights.
+    const auto fits = [&](const std::string& name) {
+      return name.ends_with(suffix) && name.find("-of-0") == name.npos;
+    };
+    if (std::ranges::count_if(names, fits) == 1) return *std::ranges::find_if(names, fits);
+  }
+  return "";
+}
+
+std::optional<std::uint64_t> trainer_step_of(std::string_view name) {
+  constexpr std::string_view kPrefix = "checkpoint-";
+  return name.starts_with(kPrefix) ? parse_count(name.substr(kPrefix.size())) : std::nullopt;
+}
+
+Result<std::unique_ptr<Source>> open_hf_folder(FileSystem& fs, const Path& folder, const std::string& weights_name,
+                                               std::span<const std::string> param_names) {
+  return FolderReader(fs, folder).open(weights_name, param_names);
+}
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,33 @@
+// A Hugging Face folder: weights in one file or in shards, perhaps a Trainer's optimizer.pt, and side files.
+//
+// The manifest's metadata has "hf": a map from the name of each file that is not an attachment to one of
+//
+//   {"safetensors": its notes, "tensors": [Ref, ...]}
+//   {"torch": its adopted tree}
+//   {"index": its JSON without the weight_map}
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/foreign/core/import.h"
+
+namespace ckpt::foreign {
+
+inline constexpr const char* kHfKey = "hf";
+inline constexpr const char* kHfWeightsName = "model.safetensors";
+inline constexpr const char* kHfOptimizerName = "optimizer.pt";
+inline constexpr std::string_view kHfIndexSuffix = ".index.json";
+
+// Which of a folder's files holds its weights, or is their index; empty if none does.
+[[nodiscard]] std::string find_hf_weights(const std::vector<std::string>& names);
+
+// The N of a Trainer's folder "checkpoint-N".
+[[nodiscard]] std::optional<std::uint64_t> trainer_step_of(std::string_view name);
+
+[[nodiscard]] Result<std::unique_ptr<Source>> open_hf_folder(FileSystem& fs, const Path& folder,
+                                                             const std::string& weights_name,
+                                                             std::span<const std::string> param_names);
+
+}  // namespace ckpt::foreign

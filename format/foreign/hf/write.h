@@ -1,0 +1,14 @@
+// Any checkpoint as a safetensors file, or as a Hugging Face folder.
+#pragma once
+
+#include "format/foreign/core/export.h"
+
+namespace ckpt::foreign {
+
+// The weights and buffers, in the library's own order and spelling, so that its files come back byte for byte.
+[[nodiscard]] Status plan_safetensors(Export& out);
+
+// The files that the checkpoint came with. For another origin: model.safetensors, optimizer.pt and the attachments.
+[[nodiscard]] Status plan_hf_folder(Export& out);
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,18 @@
+// A folder of torch.distributed.checkpoint: a pickled index, and files of chunks that are each a torch.save archive.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "format/foreign/core/import.h"
+
+namespace ckpt::foreign {
+
+inline constexpr const char* kDcpIndexName = ".metadata";
+
+// The chunks of each tensor are joined, and the flat keys are nested again as they were saved. A weight's name is its
+// flat key.
+[[nodiscard]] Result<std::unique_ptr<Source>> open_dcp(FileSystem& fs, const Path& folder,
+                                                       std::span<const std::string> param_names);
+
+}  // namespace ckpt::foreign

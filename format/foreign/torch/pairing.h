@@ -1,0 +1,40 @@
+// Which weight each of an optimizer's parameters is. It is never guessed (docs/formats.md).
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "format/foreign/torch/embedding.h"
+#include "format/foreign/torch/tree.h"
+
+namespace ckpt::foreign {
+
+// What an optimizer's state dict tells of its parameters.
+struct Members {
+  GroupShapes shapes;
+  std::vector<std::string> names;  // counting through the groups; empty unless the file has them all
+
+  [[nodiscard]] std::vector<std::optional<Shape>> flat_shapes() const;
+};
+
+struct Match {
+  Pairing pairing = Pairing::unpaired;
+  std::vector<std::size_t> storages;  // counting through the groups, unless it is unpaired
+  std::string why_not;
+  std::optional<Error> mismatch;  // a moment that cannot belong where it should
+};
+
+// Whether an optimizer could train it: not an integer tensor, and not a batch norm's statistics.
+[[nodiscard]] bool may_be_trained(const Storage& storage);
+
+// One for each optimizer. `given` are a user's names for the parameters of all of them in turn; BadUsage if they do
+// not fit.
+[[nodiscard]] Result<std::vector<Match>> pair_optimizers(const Plan& plan, const std::vector<Weights>& weights,
+                                                         const std::vector<Members>& optimizers,
+                                                         std::span<const std::string> given);
+
+// A name without the words that wrappers add: `_orig_mod`, `module`, a PEFT adapter's `default`, ...
+[[nodiscard]] std::string unwrapped(std::string_view name);
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,160 @@
+#include "format/foreign/torch/tree.h"
+
+#include <algorithm>
+#include <array>
+
+#include "format/foreign/core/values.h"
+#include "format/foreign/torch/load.h"
+#include "format/foreign/torch/pickle.h"
+
+namespace ckpt::foreign {
+namespace {
+
+constexpr auto kUsualKeys = std::to_array<std::string_view>(
+    {"", "model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights", "params"});
+
+// A pickled nn.Module keeps its parts under these keys, which its state dict does not show.
+constexpr auto kModuleKeys = std::to_array<std::string_view>({"_modules", "_parameters", "_buffers"});
+
+std::string path_to(const std::string& path, const std::string& word) {
+  constexpr std::size_t kLongest = 512;  // every value below would repeat it
+  if (std::ranges::count(kModuleKeys, word) != 0) return path;
+  return path.size() + word.size() < kLongest ? dotted(path, word) : "nested";
+}
+
+struct StateDict {
+  std::string path;
+  std::vector<std::pair<std::string, Value*>> tensors;
+
+  // Its last key's place among the usual ones.
+  [[nodiscard]] std::size_t rank() const {
+    return std::ranges::find(kUsualKeys, std::string_view(path).substr(path.rfind('.') + 1)) - kUsualKeys.begin();
+  }
+};
+
+StateDict tensors_in(Value::Map& entries, const std::string& path) {
+  StateDict dict{path, {}};
+  for (Value::Pair& pair : entries) {
+    if (tensor_id(pair.value)) dict.tensors.emplace_back(key_text(pair.key), &pair.value);
+  }
+  return dict;
+}
+
+StateDict tensors_of_module(Value& module, const std::string& path) {
+  StateDict dict{path, {}};
+  walk(module, "", [&](Value& value, const std::string& key) {
+    if (tensor_id(value)) dict.tensors.emplace_back(key, &value);
+    return !is_optimizer(value);
+  });
+  return dict;
+}
+
+// Checkpoints also hold dicts of losses and of generator states, which are not weights.
+bool is_state_dict(const Store& store, const Value& value, const StateDict& dict) {
+  if (dict.tensors.empty()) return false;
+  if (!state_of(value)["_metadata"].is_null() || (!dict.path.empty() && dict.rank() < kUsualKeys.size())) return true;
+  return dict.tensors.size() == entries_of(value)->size() && std::ranges::any_of(dict.tensors, [&](const auto& entry) {
+           const Tensor& tensor = store.tensor(tensor_id(*entry.second).value_or(0));
+           return is_float(tensor.dtype) && !tensor.shape.empty();
+         });
+}
+
+std::vector<StateDict> find_state_dicts(const Store& store, Value& tree) {
+  std::vector<StateDict> found;
+  walk(tree, "", [&](Value& value, const std::string& path) {
+    if (is_optimizer(value)) return false;
+    if (!state_of(value)["_modules"].is_null()) {
+      found.push_back(tensors_of_module(value, path));
+      return false;
+    }
+    if (Value::Map* entries = entries_of(value)) {
+      StateDict dict = tensors_in(*entries, path);
+      if (is_state_dict(store, value, dict)) found.push_back(std::move(dict));
+    }
+    return true;
+  });
+  if (found.empty() && entries_of(tree) != nullptr) found.push_back(tensors_in(*entries_of(tree), ""));
+  std::erase_if(found, [](const StateDict& dict) { return dict.tensors.empty(); });
+  std::ranges::stable_sort(found, {}, &StateDict::rank);
+  return found;
+}
+
+}  // namespace
+
+void walk(Value& value, const std::string& path, const std::function<bool(Value&, const std::string& path)>& visit) {
+  if (!visit(value, path)) return;
+  Value::Map* entries = entries_of(value);
+  if (entries != nullptr) {
+    for (Value::Pair& pair : *entries) walk(pair.value, path_to(path, key_text(pair.key)), visit);
+  }
+  if (auto* object = value.as<Value::Tagged>()) {
+    // An OrderedDict is one dict, not an object with a second dict inside.
+    for (Value& part : object->items) {
+      if (entries == nullptr || part.as<Value::Map>() != entries) walk(part, path, visit);
+    }
+  } else if (auto* items = const_cast<Value::List*>(items_of(value))) {
+    for (std::size_t index = 0; index < items->size(); ++index) {
+      walk((*items)[index], path_to(path, std::to_string(index)), visit);
+    }
+  }
+}
+
+bool is_optimizer(const Value& value) {
+  const Value::Map* entries = entries_of(value);
+  if (entries == nullptr) return false;
+  const Value::List* groups = items_of(lookup(*entries, "param_groups"));
+  const Value& state = lookup(*entries, "state");
+  // A DCP folder keeps no trace of an empty dict.
+  return groups != nullptr && !groups->empty() && (entries_of(state) != nullptr || state.is_null()) &&
+         std::ranges::all_of(*groups, [](const Value& group) {
+           const Value::List* members = items_of(group["params"]);
+           return members != nullptr && std::ranges::all_of(*members, [](const Value& key) {
+                    return key.count().has_value() || text_of(key).has_value();
+                  });
+         });
+}
+
+std::size_t Adopter::adopt(Value& tensor, const std::string& name, Role role) {
+  Value::Tagged view = std::move(*tensor.as<Value::Tagged>());
+  const TensorId id = view.items[0].count().value_or(0);
+  const std::string free = import_.free_name(name);
+  const auto [known, fresh] = storages_.try_emplace(id, import_.manifest().plan.size());
+  if (fresh) {
+    import_.add(free, role, id);
+  } else {
+    import_.add_alias(known->second, free);
+  }
+  Storage& storage = import_.storage(known->second);
+  if (view.tag == "parameter" || view.items[1] == Value(true)) {
+    storage.requires_grad = view.items[1] == Value(true);
+    storage.maybe_buffer = false;
+  }
+  view.items[0] = Value::Ref{free};
+  if (view.tag == "parameter") view.items.resize(1);
+  tensor = view.tag == "tensor" ? Value(Value::Ref{free}) : Value(std::move(view));
+  return known->second;
+}
+
+std::vector<Weights> Adopter::adopt_weights(Value& tree, Naming naming) {
+  std::vector<Weights> all;
+  for (const StateDict& dict : find_state_dicts(import_.store(), tree)) {
+    const bool bare = naming == Naming::keys && std::ranges::none_of(dict.tensors, [&](const auto& entry) {
+                        return import_.find(entry.first).has_value();
+                      });
+    Weights& weights = all.emplace_back(Weights{.usual = dict.rank() < kUsualKeys.size()});
+    for (const auto& [key, tensor] : dict.tensors) {
+      weights.entries.push_back({key, adopt(*tensor, bare ? key : dotted(dict.path, key), Role::frozen)});
+    }
+  }
+  return all;
+}
+
+void Adopter::adopt_rest(Value& tree, const std::string& path, Role role) {
+  walk(tree, path, [&](Value& value, const std::string& name) {
+    const bool bare_storage = item(tagged(value, "storage"), 0).count().has_value();
+    if (tensor_id(value) || bare_storage) adopt(value, name, bare_storage ? Role::state : role);
+    return true;
+  });
+}
+
+}  // namespace ckpt::foreign

@@ -1,0 +1,58 @@
+// Finding the weights in a loaded tree, and giving every tensor of it a storage.
+//
+// An adopted tree refers to storages by name: a tensor is a Ref, and `parameter` and `storage` have a Ref for their id.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "format/foreign/core/import.h"
+
+namespace ckpt::foreign {
+
+inline constexpr const char* kTorchKey = "torch";  // in a manifest's metadata, for the adopted tree
+
+// Calls `visit` for a value and, if that says so, for its parts. `path` joins the keys that lead to it with dots.
+void walk(Value& value, const std::string& path, const std::function<bool(Value&, const std::string& path)>& visit);
+
+// Whether the value has the form of Optimizer.state_dict().
+[[nodiscard]] bool is_optimizer(const Value& value);
+
+// The weights of one state dict, in its order.
+struct Weights {
+  struct Entry {
+    std::string key;
+    std::size_t storage;
+  };
+  std::vector<Entry> entries;
+  bool usual = false;    // it lies under a key such as "model", or is the whole file
+  bool in_order = true;  // the order is the model's
+};
+
+class Adopter {
+ public:
+  explicit Adopter(Import& import) : import_(import) {}
+
+  [[nodiscard]] Import& import() const { return import_; }
+
+  enum class Naming {
+    keys,   // a state dict's own keys, unless one is taken
+    paths,  // with the keys that lead to it
+  };
+  // Every state dict outside the optimizers, the likeliest to be the model first.
+  std::vector<Weights> adopt_weights(Value& tree, Naming naming);
+
+  // The tensors that are left, under their paths.
+  void adopt_rest(Value& tree, const std::string& path, Role role = Role::state);
+
+ private:
+  // Equal views become one storage with several names.
+  std::size_t adopt(Value& tensor, const std::string& name, Role role);
+
+  Import& import_;
+  std::unordered_map<TensorId, std::size_t> storages_;
+};
+
+}  // namespace ckpt::foreign

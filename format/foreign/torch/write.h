@@ -1,0 +1,25 @@
+// Any checkpoint as torch.save would have written it.
+#pragma once
+
+#include <string>
+
+#include "format/foreign/contents.h"
+#include "format/foreign/core/export.h"
+
+namespace ckpt::foreign {
+
+// A file for an adopted tree (tree.h, optimizer.h). Each tensor gets a storage of its own, in its stride order; the
+// names of one storage share it.
+[[nodiscard]] Status add_torch_file(Export& out, std::string name, Value tree);
+
+// What stands in a tree for all optimizers: null for none, one alone, or else a list.
+[[nodiscard]] Value optimizers_tree(const Catalog& catalog);
+
+// The tree that the checkpoint came with. For another origin: a bare state dict if that is all there is, and otherwise
+// a dict of "model", "optimizer", "step", and "extra" or "metadata".
+[[nodiscard]] Status plan_torch(Export& out);
+
+// For a folder whose format has no place for them: the values, if there are any, in a file "ckpt_extra.pt".
+[[nodiscard]] Status add_extra_file(Export& out, Value::Map values);
+
+}  // namespace ckpt::foreign

@@ -6,6 +6,9 @@ target_compile_definitions(ckpt_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSER
                                           PRIVATE CKPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_sources(ckpt_test_main PRIVATE support/files.cpp)
 
+add_library(ckpt_test_disk STATIC support/disk.cpp)
+target_link_libraries(ckpt_test_disk PUBLIC ckpt_format)
+
 # ckpt_test(NAME SOURCES file... LIBRARIES target...) makes the program build/tests/NAME and registers it with CTest.
 function(ckpt_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")

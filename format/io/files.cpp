@@ -69,11 +69,14 @@ Path folder_of(const Path& path) {
 Status make_folders(FileSystem& fs, const Path& folder) {
   const Path parent = folder_of(folder);
   const Entry found = CKPT_TRY(fs.entry(folder));
-  if (found == Entry::file)
+  if (found == Entry::file) {
     return at(folder.native(), fail(Code::AlreadyExists, "this is a file; a folder is needed."));
+  }
   if (found == Entry::folder) {
-    // Whoever made it may have died before syncing its name, and then it is still empty.
-    return CKPT_TRY(fs.list(folder)).empty() ? fs.sync_folder(parent) : Status();
+    // Whoever made it may not have synced its name. If that was a writer cut short here, it is still empty; any other
+    // folder's parent may be unreadable or on a mount without fsync, which is no reason to refuse it.
+    Status synced = fs.sync_folder(parent);
+    return synced || CKPT_TRY(fs.list(folder)).empty() ? synced : Status();
   }
   if (parent != folder) CKPT_TRY(make_folders(fs, parent));
   if (Status made = fs.make_folder(folder); !made && made.error().code != Code::AlreadyExists) return made;
@@ -103,18 +106,28 @@ PendingFile::~PendingFile() {
   std::ignore = fs_.remove(temporary);
 }
 
-Status PendingFile::commit() {
+Status PendingFile::publish() {
   CKPT_TRY(file_->sync());
   CKPT_TRY(file_->close());
   CKPT_TRY(fs_.rename(file_->path(), destination_));
   file_.reset();
+  return {};
+}
+
+Status PendingFile::commit() {
+  CKPT_TRY(publish());
   return fs_.sync_folder(folder_of(destination_));
 }
 
-Status write_atomically(FileSystem& fs, const Path& path, std::string_view text) {
+Status publish_text(FileSystem& fs, const Path& path, std::string_view text) {
   PendingFile pending = CKPT_TRY(PendingFile::create(fs, path));
   CKPT_TRY(write_all(pending.file(), 0, bytes_of(text)));
-  return pending.commit();
+  return pending.publish();
+}
+
+Status write_atomically(FileSystem& fs, const Path& path, std::string_view text) {
+  CKPT_TRY(publish_text(fs, path, text));
+  return fs.sync_folder(folder_of(path));
 }
 
 }  // namespace ckpt

@@ -43,7 +43,9 @@ class PendingFile {
 
   [[nodiscard]] File& file() const { return *file_; }
 
-  // Syncs, renames to the destination, and syncs its folder.
+  // Syncs and renames to the destination. After a power cut the name has all the new bytes, or is as it was.
+  [[nodiscard]] Status publish();
+  // The same, and syncs the folder: the name has the new bytes for good.
   [[nodiscard]] Status commit();
 
  private:
@@ -69,6 +71,8 @@ template <class Attempt>
   }
 }
 
+// A whole file by PendingFile::publish, and by PendingFile::commit.
+[[nodiscard]] Status publish_text(FileSystem& fs, const Path& path, std::string_view text);
 [[nodiscard]] Status write_atomically(FileSystem& fs, const Path& path, std::string_view text);
 
 }  // namespace ckpt

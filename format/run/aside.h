@@ -2,24 +2,26 @@
 // called again. The caller holds the folder's lock.
 #pragma once
 
-#include <optional>
 #include <span>
 
 #include "format/run/listing.h"
 
 namespace ckpt {
 
-// Moves the steps into `target`, replacing any of the same name. The last change to `folder` is left unsynced.
-[[nodiscard]] Status move_steps(FileSystem& fs, const Path& folder, std::span<const StepNames> steps,
-                                const Path& target);
+// Makes durable the names that a killed or failed writer left, so that nothing is built on one that may yet vanish.
+// A moved file's new folder is synced before its old one. All that follows needs this first.
+[[nodiscard]] Status sync_leftovers(FileSystem& fs, const Path& folder);
 
-// Copies the bytes of the log from `start` on into `target`, durably.
-[[nodiscard]] Status copy_log_tail(FileSystem& fs, File& log, std::uint64_t start, const Path& target);
+// Copies the bytes of the log from `start` on into aside/, durably.
+[[nodiscard]] Status save_log_tail(FileSystem& fs, const Path& folder, File& log, std::uint64_t start);
+
+// Moves the steps into aside/, replacing any of the same name. The last change to `folder` is left unsynced.
+[[nodiscard]] Status move_aside(FileSystem& fs, const Path& folder, std::span<const StepNames> steps);
 
 // Carries out the listing's intent and removes it.
 [[nodiscard]] Status finish_rollback(FileSystem& fs, const Path& folder, const Listing& listing);
 
-// Removes what an interrupted copy_log_tail left in `target`, if that exists.
+// Removes what an interrupted writer left in `target`, if that exists.
 [[nodiscard]] Status remove_temporaries(FileSystem& fs, const Path& target);
 
 }  // namespace ckpt

@@ -29,6 +29,11 @@ void put_first(std::vector<std::string>& names, const std::string& usual) {
   std::ranges::sort(names, {}, [&](const std::string& name) { return std::pair(name != usual, name); });
 }
 
+// The parser would take a zero byte, which is what a power cut leaves, for the end of the text.
+Json parse_whole(std::string_view text) {
+  return text.find('\0') == std::string_view::npos ? Json::parse(text, nullptr, false) : Json();
+}
+
 bool has(const Json& object, const char* key, Json::value_t type) {
   return object.is_object() && object.contains(key) && object[key].type() == type;
 }
@@ -86,7 +91,7 @@ std::string encode_marker(const Marker& marker) {
 }
 
 Result<Marker> decode_marker(std::string_view text, std::uint64_t step) {
-  const Json object = Json::parse(text, nullptr, false);
+  const Json object = parse_whole(text);
   using Type = Json::value_t;
   if (has(object, "step", Type::number_unsigned) && has(object, "file", Type::string) &&
       has(object, "bytes", Type::number_unsigned) && has(object, "root", Type::string) &&
@@ -105,7 +110,7 @@ std::string encode_intent(const Intent& intent) {
 }
 
 Result<Intent> decode_intent(std::string_view text) {
-  const Json object = Json::parse(text, nullptr, false);
+  const Json object = parse_whole(text);
   if (has(object, "step", Json::value_t::number_unsigned) && has(object, "folder", Json::value_t::string)) {
     const Intent intent{object["step"], object["folder"]};
     if (rollback_number(intent.folder)) return intent;

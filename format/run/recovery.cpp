@@ -1,5 +1,6 @@
 // The half of RunFolder that goes back to a step: resume and rollback.
 #include <algorithm>
+#include <utility>
 
 #include "format/run/aside.h"
 #include "format/run/run_folder.h"
@@ -25,11 +26,18 @@ Result<Survey> RunFolder::survey(const Work& work) const {
   return survey_run(fs_, folder_, Trust::unmarked_too, options_.check, work);
 }
 
-Status RunFolder::resume(const Survey& survey, const Work& work) {
+// Whatever this object has done since open() may have failed half way, just as another writer's work may.
+Status RunFolder::begin_recovery() {
   log_.reset();
+  stray_marker_.reset();
+  if (!std::exchange(just_opened_, false)) CKPT_TRY(sync_leftovers(fs_, folder_));
+  return open_events();
+}
+
+Status RunFolder::resume(const Survey& survey, const Work& work) {
+  CKPT_TRY(begin_recovery());
   CKPT_TRY(remove_temporaries(fs_, folder_));
   CKPT_TRY(remove_temporaries(fs_, folder_ / kAsideName));
-  CKPT_TRY(open_events());
   if (const std::optional<Intent>& intent = survey.listing.intent) {
     CKPT_TRY(finish_rollback(fs_, folder_, survey.listing));
     record({"rolled_back", intent->step, say("Finished the rollback to step {}, which was cut short.", intent->step)});
@@ -38,12 +46,19 @@ Status RunFolder::resume(const Survey& survey, const Work& work) {
     record({"skipped", skipped.step,
             say("Skipped step {}, which moves to aside/: ", skipped.step) + describe(skipped.why), skipped.why.code});
   }
+
+  // Lines after the chosen step will be written again, unless they belong to steps that move aside. Those are saved
+  // first: once the steps are gone, nothing would tell the next resume that their lines matter.
+  std::unique_ptr<File> log = CKPT_TRY(fs_.open(folder_ / kLogName, Access::update));
+  std::uint64_t end = 0;
+  if (survey.chosen) end = CKPT_TRY(log_end(*log, survey.chosen->step));
+  if (!survey.skipped.empty()) CKPT_TRY(save_log_tail(fs_, folder_, *log, end));
   CKPT_TRY(settle_steps(survey, work));
-  CKPT_TRY(cut_log(survey));
-  if (Status synced = fs_.sync_folder(folder_); !synced) {
-    log_.reset();
-    return synced;
-  }
+  CKPT_TRY(log->resize(end));
+  CKPT_TRY(log->sync());
+  CKPT_TRY(fs_.sync_folder(folder_));
+
+  log_ = std::make_unique<LineLog>(std::move(log), end);
   newest_.reset();
   if (!survey.chosen) return {};
   newest_ = survey.chosen->step;
@@ -60,7 +75,7 @@ Status RunFolder::open_events() {
   return {};
 }
 
-// Leaves every step up to the chosen one marked, and moves all else aside.
+// Leaves every step up to the chosen one marked, and moves all else aside. The caller syncs the folder.
 Status RunFolder::settle_steps(const Survey& survey, const Work& work) {
   if (!survey.chosen) return {};
   std::vector<StepNames> unwanted;
@@ -74,7 +89,7 @@ Status RunFolder::settle_steps(const Survey& survey, const Work& work) {
       unwanted.push_back(names);
     }
   }
-  return move_steps(fs_, folder_, unwanted, folder_ / kAsideName);
+  return move_aside(fs_, folder_, unwanted);
 }
 
 // Finishes the commit of an older file. False if it is damaged; one that merely cannot be read stays as it is.
@@ -95,20 +110,8 @@ Status RunFolder::mark(const OpenStep& step, bool healthy) {
   CKPT_TRY(fs_.open(path, Access::read).and_then(&File::sync));
   const Digest root = CKPT_TRY(step.reader->root());
   const Marker marker{step.step, path.filename(), step.reader->frame().file_bytes, root, healthy};
-  CKPT_TRY(write_atomically(fs_, folder_ / marker_name(step.step), encode_marker(marker)));
+  CKPT_TRY(publish_text(fs_, folder_ / marker_name(step.step), encode_marker(marker)));
   record({"adopted", step.step, say("Step {} had no marker; it verifies, and is now committed.", step.step)});
-  return {};
-}
-
-// Lines after the newest step will be written again, unless they belong to steps that were moved aside.
-Status RunFolder::cut_log(const Survey& survey) {
-  std::unique_ptr<File> file = CKPT_TRY(fs_.open(folder_ / kLogName, Access::update));
-  std::uint64_t end = 0;
-  if (survey.chosen) end = CKPT_TRY(log_end(*file, survey.chosen->step));
-  if (!survey.skipped.empty()) CKPT_TRY(copy_log_tail(fs_, *file, end, folder_ / kAsideName));
-  CKPT_TRY(file->resize(end));
-  CKPT_TRY(file->sync());
-  log_ = std::make_unique<LineLog>(std::move(file), end);
   return {};
 }
 
@@ -125,8 +128,7 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
     return Failure(std::move(error));
   }
 
-  log_.reset();
-  CKPT_TRY(open_events());
+  CKPT_TRY(begin_recovery());
   const Path aside = folder_ / kAsideName;
   std::optional<Path> moved_to;
   if (listing.intent) {
@@ -135,8 +137,8 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
     listing = CKPT_TRY(list_run(fs_, folder_));
   }
   if (listing.steps.back().step > step) {
-    CKPT_TRY(make_folders(fs_, aside));
-    const std::vector<std::string> taken = CKPT_TRY(fs_.list(aside));
+    std::vector<std::string> taken;
+    if (CKPT_TRY(fs_.entry(aside)) != Entry::none) taken = CKPT_TRY(fs_.list(aside));
     listing.intent = Intent{step, next_rollback_name(taken)};
     moved_to = aside / listing.intent->folder;
     CKPT_TRY(write_atomically(fs_, folder_ / kIntentName, encode_intent(*listing.intent)));

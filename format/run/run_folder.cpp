@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "format/json.h"
+#include "format/run/aside.h"
 #include "format/run/prune.h"
 
 namespace ckpt {
@@ -21,7 +22,7 @@ Failure unfit(const Path& folder, Error error) {
     error.code = Code::UnfitFileSystem;
     error.message += " A run needs rename, fsync and locks: choose a folder on another file system.";
   }
-  error.path = folder;
+  if (fault_of(error.code) == Fault::system) error.path = folder;
   return Failure(std::move(error));
 }
 
@@ -32,9 +33,10 @@ Result<std::unique_ptr<RunFolder>> RunFolder::open(FileSystem& fs, Path folder, 
   Result<std::unique_ptr<Lock>> lock = fs.lock(folder / kLockName);
   if (!lock) return unfit(folder, std::move(lock.error()));
   const Path probe = folder / kProbeName;
-  if (Status tried = write_atomically(fs, probe, "").and_then([&] { return fs.remove(probe); }); !tried) {
-    return unfit(folder, std::move(tried.error()));
-  }
+  Status tried = publish_text(fs, probe, "");
+  if (tried) tried = fs.remove(probe);
+  if (tried) tried = sync_leftovers(fs, folder);
+  if (!tried) return unfit(folder, std::move(tried.error()));
   return std::unique_ptr<RunFolder>(new RunFolder(fs, std::move(folder), std::move(options), std::move(*lock)));
 }
 
@@ -70,18 +72,27 @@ Result<Written> RunFolder::commit(const Source& source, const Work& work) {
 
   const Retry retry = retry_policy(step);
   const std::string name = step_file_name(step);
-  CKPT_TRY(with_retries(retry, [&] { return log_->sync(); }));
+  CKPT_TRY(with_retries(retry, [&] { return withdraw_stray_marker().and_then([&] { return log_->sync(); }); }));
   const Written written = CKPT_TRY(write_checkpoint(fs_, folder_ / name, source, options_.check, work, retry));
   const std::string marker = encode_marker({step, name, written.file_bytes, written.root, !written.unhealthy});
   const Path marker_path = folder_ / marker_name(step);
   if (Status marked = with_retries(retry, [&] { return write_atomically(fs_, marker_path, marker); }); !marked) {
-    // The marker may have its name without being durable. It must not stand if this step is saved again.
-    std::ignore = fs_.remove(marker_path).and_then([&] { return fs_.sync_folder(folder_); });
+    stray_marker_ = marker_path;
+    std::ignore = fs_.remove(marker_path);
     return Failure(std::move(marked.error()));
   }
   newest_ = step;
   prune();
   return written;
+}
+
+// If its step were saved again, a power cut could bring the old marker back beside the new file.
+Status RunFolder::withdraw_stray_marker() {
+  if (!stray_marker_) return {};
+  if (CKPT_TRY(fs_.entry(*stray_marker_)) != Entry::none) CKPT_TRY(fs_.remove(*stray_marker_));
+  CKPT_TRY(fs_.sync_folder(folder_));
+  stray_marker_.reset();
+  return {};
 }
 
 Result<Written> RunFolder::confirm_same(const Source& source, std::uint64_t step, const Work& work) {

@@ -61,11 +61,12 @@ class RunFolder {
   RunFolder(FileSystem& fs, Path folder, RunOptions options, std::unique_ptr<Lock> lock)
       : fs_(fs), folder_(std::move(folder)), options_(std::move(options)), lock_(std::move(lock)) {}
 
+  Status begin_recovery();
   Status open_events();
   Status settle_steps(const Survey& survey, const Work& work);
   Result<bool> adopt(const StepNames& names, const Work& work);
   Status mark(const OpenStep& step, bool healthy);
-  Status cut_log(const Survey& survey);
+  Status withdraw_stray_marker();
   Result<Written> confirm_same(const Source& source, std::uint64_t step, const Work& work);
   Retry retry_policy(std::uint64_t step);
   void prune();
@@ -77,6 +78,8 @@ class RunFolder {
   std::unique_ptr<LineLog> log_;  // null until resume()
   std::unique_ptr<LineLog> events_;
   std::optional<std::uint64_t> newest_;
+  std::optional<Path> stray_marker_;  // of a commit that failed; it may still be on the disk
+  bool just_opened_ = true;
 };
 
 }  // namespace ckpt

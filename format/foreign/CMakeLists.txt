@@ -30,6 +30,7 @@ target_sources(
           torch/pickle.cpp
           torch/pickle_graph.cpp
           torch/pickle_write.cpp
+          torch/python_values.cpp
           torch/tree.cpp
           torch/types.cpp
           torch/write.cpp

@@ -6,6 +6,7 @@
 #include "format/foreign/hf/folder.h"
 #include "format/foreign/hf/safetensors.h"
 #include "format/foreign/torch/pickle.h"
+#include "format/foreign/torch/python_values.h"
 #include "format/foreign/torch/tree.h"
 
 namespace ckpt::foreign {
@@ -58,7 +59,10 @@ Value notes_of(const Catalog& catalog, const Value& record) {
   if (entries == nullptr || entries->empty()) return entries == nullptr ? record : Value();
   const std::string origin = key_text(entries->front().key);
   Value inner = entries->front().value;
-  if (origin == kTorchKey && entries->size() == 1) return Sorter(catalog).strip(inner) ? Value() : inner;
+  if ((origin == kTorchKey || origin == kPythonTreeKey) && entries->size() == 1) {
+    respell_python_values(inner);
+    return Sorter(catalog).strip(inner) ? Value() : inner;
+  }
   Value::Map* map = inner.as<Value::Map>();
   if (origin == kSafetensorsKey) {
     if (map != nullptr) take(*map, "format");

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "format/foreign/contents.h"
 #include "format/foreign/gguf.h"
 #include "format/json.h"
 #include "tools/cli/command.h"
@@ -147,7 +148,7 @@ class InspectCommand final : public Command {
     print_optimizers(source->catalog().manifest());
     print_pairing(*source);
     print_storages(source->catalog(), all_);
-    print_metadata(source->catalog().manifest().metadata);
+    print_metadata(foreign::contents_of(source->catalog()).notes);
     return 0;
   }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "format/file/arena.h"
 #include "format/foreign/core/import.h"
 #include "format/io/files.h"
 
@@ -11,7 +12,9 @@ namespace ckpt::foreign {
 namespace {
 
 // Writers mostly wait for the disk, and each may hold a band.
+constexpr unsigned kMinWriters = 2;
 constexpr unsigned kMaxWriters = 4;
+constexpr std::uint64_t kBatchBytes = 4 * kPieceBytes;
 
 // Each band of a rearranged field costs a pass over the field, since a Source is read in whole pieces. Past this size
 // it goes through a scratch file, from which any range can be read.
@@ -24,10 +27,12 @@ Result<std::uint32_t> copy_tensor(const Store& store, const Payload& payload, Fi
                                   const Poll& poll) {
   const std::uint64_t width = dtype_width(payload.dtype);
   const std::uint64_t elements = store.tensor(payload.tensor).elements();
-  std::vector<std::byte> buffer;
+  // An uncached file is written fastest from memory that is aligned as the place in the file is.
+  const std::uint64_t batch = std::min(kBatchBytes / width, elements);
+  const Arena stage = CKPT_TRY(Arena::allocate(batch * width + kBlockBytes));
   std::uint32_t crc = 0;
-  for (std::uint64_t done = 0; done < elements; done += buffer.size() / width) {
-    buffer.resize(std::min<std::uint64_t>(kPieceBytes, (elements - done) * width));
+  for (std::uint64_t done = 0; done < elements; done += batch) {
+    const auto buffer = stage.bytes().subspan(payload.offset % kBlockBytes, std::min(batch, elements - done) * width);
     CKPT_TRY(store.read_tensor(payload.tensor, done, payload.dtype, buffer));
     if (with_crc) crc = crc32(crc, buffer);
     CKPT_TRY(write_all(file, payload.offset + done * width, buffer));
@@ -160,7 +165,7 @@ std::vector<std::string> Export::losses() const {
 Status Export::write(const OutFile& planned, File& file, const Path& scratch, const Work& work) const {
   CKPT_TRY(file.resize(planned.bytes));
   std::vector<std::uint32_t> crcs(planned.payloads.size());
-  const Work bounded{std::clamp(work.threads, 1U, kMaxWriters), work.poll};
+  const Work bounded{std::clamp(work.threads, kMinWriters, kMaxWriters), work.poll};
   CKPT_TRY(parallel_for(crcs.size(), bounded, [&](std::uint64_t index, unsigned worker) {
     const Payload& payload = planned.payloads[index];
     const Tensor& tensor = store_.tensor(payload.tensor);
@@ -178,7 +183,7 @@ Status Export::write(const OutFile& planned, File& file, const Path& scratch, co
 }
 
 Status Export::write_file(const Path& path, const Work& work) const {
-  PendingFile pending = CKPT_TRY(PendingFile::create(fs_, path));
+  PendingFile pending = CKPT_TRY(PendingFile::create(fs_, path, Access::create_uncached));
   const Path temporary = pending.file().path();
   Status done = write(files_.front(), pending.file(), path, work).and_then([&] { return pending.commit(); });
   if (!done && done.error().path == temporary) done.error().path = path;
@@ -190,7 +195,7 @@ Status Export::fill_folder(const Path& folder, const Work& work) const {
   for (const OutFile& planned : files_) {
     const Path path = folder / planned.name;
     if (folders.insert(folder_of(path)).second) CKPT_TRY(make_folders(fs_, folder_of(path)));
-    const std::unique_ptr<File> file = CKPT_TRY(fs_.open(path, Access::create));
+    const std::unique_ptr<File> file = CKPT_TRY(fs_.open(path, Access::create_uncached));
     CKPT_TRY(write(planned, *file, path, work));
     CKPT_TRY(file->sync());
     CKPT_TRY(file->close());

@@ -7,6 +7,7 @@
 
 #include "format/foreign/core/values.h"
 #include "format/foreign/torch/pickle.h"
+#include "format/foreign/torch/python_values.h"
 #include "format/foreign/torch/tree.h"
 #include "format/foreign/torch/types.h"
 #include "format/foreign/torch/zip_write.h"
@@ -126,7 +127,7 @@ class Archive {
     }
     const std::size_t key = CKPT_TRY(entry_of(field, dtype));
     if (tag == "storage") return persistent(key, item(&wrapper->items, 1), catalog_.field(field).elements);
-    const bool requires_grad = kind == FieldKind::data && storage.requires_grad.value_or(tag == "parameter");
+    const bool requires_grad = kind == FieldKind::data && storage.requires_grad.value_or(false);
     Value rebuilt = tensor(key, dtype, storage.shape, storage.stride_order, requires_grad && tag.empty());
     if (tag.empty() || kind != FieldKind::data) return rebuilt;
     if (tag != "parameter") return fail(Code::InvalidValue, "a pickle cannot hold the value tagged {}.", tag);
@@ -199,6 +200,7 @@ Status add_torch_file(Export& out, std::string name, Value tree) {
     value = optimizers.state_dict(index, item(parts, 1), item(parts, 2));
     return false;
   });
+  respell_python_values(tree);
   Archive archive(out);
   std::string pickle = CKPT_TRY(write_pickle(tree, [&](const Value& value) { return archive.lower(value); }));
   out.add_file(plan_zip(out, std::move(name), std::move(archive).entries(std::move(pickle))));
@@ -216,8 +218,9 @@ Value optimizers_tree(const Catalog& catalog) {
 Status plan_torch(Export& out) {
   const Manifest& manifest = out.manifest();
   const auto* metadata = manifest.metadata.as<Value::Map>();
-  if (metadata != nullptr && metadata->size() == 1 && metadata->front().key == kTorchKey) {
-    return add_torch_file(out, "", metadata->front().value);
+  const Value origin = metadata != nullptr && !metadata->empty() ? metadata->front().key : Value();
+  if (origin == kTorchKey || origin == kPythonTreeKey) {
+    return add_torch_file(out, "", metadata->size() == 1 ? metadata->front().value : manifest.metadata);
   }
   Contents contents = contents_of(out.catalog());
   Value::Map model;

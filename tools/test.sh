@@ -6,11 +6,13 @@
 # CKPT_PYTHON names a Python to use instead of one made in build/venv; it gets the tests' packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-tools/build.sh --tests
+source tools/packages.sh
+install_missing "${test_packages[@]}"
 
 python=${CKPT_PYTHON:-build/venv/bin/python}
 [[ -n ${CKPT_PYTHON:-} || -x $python ]] || python3 -m venv build/venv
 "$python" -m pip install --quiet -r tests/requirements.txt
+tools/build.sh --tests -DCKPT_PYTHON_MODULE=ON -DPython_EXECUTABLE="$(realpath --no-symlinks "$python")"
 
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 # CTest hides what a passing test says, and a skip must show.

@@ -1,0 +1,23 @@
+"""The Python package as the build leaves it, and scripts that use it in processes of their own."""
+
+import os
+import subprocess
+import sys
+
+from support.cli import ROOT, need_module
+
+ckpt = need_module("ckpt")
+
+SCRIPTS = ROOT / "tests/tools/python/scripts"
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT / "build/python"),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def python(*arguments, code=0, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=600, **options)
+    assert code is None or done.returncode == code, done.stdout + done.stderr
+    return done

@@ -1,0 +1,25 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# It links no OpenMP, so the only runtime in the process is PyTorch's.
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/bridge.cpp native/checkpoint.cpp native/convert.cpp native/run.cpp)
+target_compile_options(nanobind-static PRIVATE -w)
+target_link_libraries(_native PRIVATE ckpt_verify)
+target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
+set_source_files_properties(native/bridge.cpp PROPERTIES COMPILE_DEFINITIONS CKPT_VERSION="${PROJECT_VERSION}")
+
+if(SKBUILD)
+  install(TARGETS _native DESTINATION ckpt)
+  install(TARGETS ckpt_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  # build/python is the package as the tests import it, without installing.
+  set(package ${PROJECT_BINARY_DIR}/python/ckpt)
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ckpt ckpt/*.py)
+  foreach(module IN LISTS modules)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/ckpt/${module} ${package}/${module} SYMBOLIC)
+  endforeach()
+endif()

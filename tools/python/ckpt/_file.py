@@ -1,0 +1,107 @@
+"""Reading any checkpoint into NumPy, and judging one."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt import _native
+from ckpt._errors import CheckpointWarning, Error, printable
+from ckpt._manifest import DATA, FIRST_MOMENT, SECOND_MOMENT, Storage
+
+Path = str | os.PathLike[str]
+
+NUMPY_DTYPES = {f"{kind}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
+NUMPY_DTYPES |= {f"f{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
+NUMPY_DTYPES |= {"bool": np.dtype("?"), "c64": np.dtype("<c8"), "c128": np.dtype("<c16")}
+
+
+def open_checkpoint(path: Path) -> _native.Checkpoint:
+    checkpoint, skipped = _native.open(path)
+    for message in skipped:
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
+    return checkpoint
+
+
+class File(Mapping[str, NDArray[Any]]):
+    """A checkpoint's tensors by name or alias. Each is read, and verified, when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._checkpoint: _native.Checkpoint | None = open_checkpoint(path)
+        manifest = self._checkpoint.manifest()
+        self._storages = manifest.storages
+        self._index = manifest.index()
+        self.path: str = self._checkpoint.path
+        self.format: str = self._checkpoint.format
+        self.step: int | None = manifest.step
+        self.metadata: Any = manifest.metadata
+        self.groups: list[dict[Any, Any]] = [group.options for one in manifest.optimizers for group in one.groups]
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._checkpoint = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._index
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        """NumPy has no bf16, which comes as float32, exactly; nor the smaller floats, which come as their bytes."""
+        dtype = self.info(name).dtype
+        if dtype == "bf16":
+            wide = self._read(name, DATA, np.dtype("<u2")).astype(np.uint32)
+            wide <<= 16
+            return wide.view(np.float32)
+        return self._read(name, DATA, np.dtype("<2f2") if dtype == "c32" else NUMPY_DTYPES.get(dtype, np.dtype("u1")))
+
+    def info(self, name: str) -> Storage:
+        """Its `role`, `dtype`, `shape`, `aliases` and `step`, without reading it."""
+        return self._storages[self._index[name]]
+
+    def moments(self, name: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """AdamW's first and second moment."""
+        return self._read(name, FIRST_MOMENT, np.dtype("<f4")), self._read(name, SECOND_MOMENT, np.dtype("<f4"))
+
+    def _read(self, name: str, kind: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if self._checkpoint is None:
+            raise Error("BadUsage", f"the file is closed, so {printable(name)} cannot be read.", path=self.path)
+        array = np.empty(self.info(name).shape, dtype)
+        self._checkpoint.read([(self._index[name], kind, array.ctypes.data, array.nbytes)])
+        return array
+
+
+def open(path: Path) -> File:
+    """Opens a checkpoint in any format that the command reads. A run folder means its newest usable step."""
+    return File(path)
+
+
+def validate(path: Path) -> dict[str, Any]:
+    """The report of `ckpt validate --json`: look at "ok", "integrity" and "problems". Damage raises nothing.
+
+    A folder with several steps gets a report that sums them up, with each one's own under "steps".
+    """
+    reports: list[dict[str, Any]] = [json.loads(line) for line in _native.validate(path)]
+    if len(reports) == 1 and reports[0]["path"] == os.fspath(path):
+        return reports[0]
+    return reports[-1] | {
+        "path": os.fspath(path),
+        "ok": all(report["ok"] for report in reports),
+        "integrity": min((report["integrity"] for report in reports), key=["damaged", "unchecked", "verified"].index),
+        "problems": [problem for report in reports for problem in report["problems"]],
+        "warnings": [warning for report in reports for warning in report["warnings"]],
+        "steps": reports,
+    }

@@ -1,0 +1,54 @@
+# The C++ library. Every long call lets go of the GIL, answers Ctrl-C, and raises ckpt.Error.
+# A field is a storage's number and a kind: DATA, FIRST_MOMENT or SECOND_MOMENT.
+
+from collections.abc import Callable
+from os import PathLike
+from typing import TypeAlias
+
+from ckpt._manifest import Manifest
+
+VERSION: str
+
+# An address and a size, or a function that fills a view with the field's bytes from an offset on.
+_Provider: TypeAlias = tuple[int, int] | Callable[[int, memoryview], None]
+
+class Checkpoint:
+    @property
+    def path(self) -> str: ...
+    @property
+    def format(self) -> str: ...
+    def manifest(self) -> Manifest: ...
+    def check_paired(self) -> None:
+        """Raises unless its optimizer state is bound to its weights."""
+    def verify(self) -> None:
+        """Raises at any damage. Health is not judged."""
+    def read(self, targets: list[tuple[int, int, int, int]], /) -> None:
+        """Fills each (storage, kind, address, bytes) with its whole field, on all threads."""
+    def read_part(self, storage: int, kind: int, start: int, address: int, size: int, /) -> None: ...
+    def save(self, path: str | PathLike[str], /) -> None: ...
+    def root(self) -> str:
+        """The root digest that its file would have."""
+    def digest(self, storage: int, /) -> str:
+        """What stands for the storage if it is omitted."""
+
+def open(path: str | PathLike[str], /) -> tuple[Checkpoint, list[str]]:
+    """With a message for each newer step of a run folder that was passed over."""
+
+def from_memory(manifest: Manifest, providers: list[list[_Provider]], owners: object, /) -> Checkpoint: ...
+def validate(path: str | PathLike[str], /) -> list[str]:
+    """A line of JSON for each checkpoint."""
+
+class Folder:
+    def __init__(self, path: str | PathLike[str], keep: int, spare_bytes: int | None) -> None: ...
+    def survey(self) -> Checkpoint | None:
+        """The newest usable step, verified in full. It changes nothing."""
+    def resume(self) -> None:
+        """Takes the folder back to what survey() found."""
+    def save(self, manifest: Manifest, providers: list[list[_Provider]], owners: object, /) -> None:
+        """Starts a commit, and returns once the memory may change."""
+    def collect(self, wait: bool, /) -> None:
+        """Raises the failure of the last commit, if that has ended."""
+    def log(self, line: str, /) -> None: ...
+    def events(self) -> list[tuple[str, str]]:
+        """The kind and message of each event since the last call."""
+    def close(self) -> None: ...

@@ -1,0 +1,49 @@
+"""The state of whatever else a training loop depends on: schedulers, scalers, loaders and generators."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckpt._errors import Error
+
+Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def accessors(name: str, value: Any) -> Accessors:
+    """How to get its state, and how to set it."""
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return value.state_dict, value.load_state_dict
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, random.Random):
+        return value.getstate, value.setstate
+    if isinstance(value, np.random.Generator):
+        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
+    way_out = (
+        "Wrap it in ckpt.ResumableLoader."
+        if isinstance(value, torch.utils.data.DataLoader)
+        else "Plain values go in extra=."
+    )
+    raise Error("BadUsage", f"{name} is a {type(value).__name__}, which has no state_dict(). {way_out}")
+
+
+def global_generators() -> dict[str, Any]:
+    version, words, spare = random.getstate()
+    return {
+        "python": (version, np.array(words, np.uint32), spare),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],  # type: ignore[no-untyped-call]
+    }
+
+
+def set_global_generators(states: dict[str, Any]) -> None:
+    version, words, spare = states["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"]:
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])

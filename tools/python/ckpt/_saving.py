@@ -1,0 +1,117 @@
+"""From a model and its optimizers to a draft of their checkpoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpt._manifest import Group, Member, Omitted, Optimizer, Slot, Storage
+from ckpt._model import ModelView, Weight, view_model
+from ckpt._optimizer import MOMENTS, NOT_OPTIONS, Optimizers, OptimizerView, view_optimizers, whole_step
+from ckpt._tensors import DTYPE_NAMES, Draft, check_tensor, digest_of, storage_of
+from ckpt._tree import Packer
+
+
+def _take_moments(state: dict[str, Any], weight: Weight) -> list[Tensor]:
+    """Removes and returns the two moments, if f32 holds them without loss."""
+    moments = [state.get(key) for key in MOMENTS]
+    tensors = [moment for moment in moments if isinstance(moment, Tensor) and moment.shape == weight.tensor.shape]
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(tensors) != 2 or len(dtypes) != 1 or not dtypes <= {torch.float32, torch.float16, torch.bfloat16}:
+        return []
+    for key in MOMENTS:
+        check_tensor(f"{key} of {weight.names[0]}", state.pop(key))
+    return tensors
+
+
+class _Builder:
+    def __init__(self, draft: Draft, model: ModelView) -> None:
+        self.draft = draft
+        self.packer = Packer(draft)
+        self.numbers: dict[str, int] = {}  # of each weight's storage, by its first name
+        self.owned: set[str] = set()  # the weights that an optimizer has listed
+        self.rests: dict[str, Any] = {}  # what optimizers keep besides their state and groups
+        for name in model.keys:
+            draft.claim(name)
+
+    def add_weight(self, weight: Weight, keep_frozen: bool, has_state: bool) -> None:
+        name, tensor = weight.names[0], weight.tensor
+        is_parameter = isinstance(tensor, nn.Parameter)
+        storage = storage_of(name, tensor, "frozen" if is_parameter or has_state else "state")
+        storage.aliases = weight.names[1:]
+        storage.requires_grad = tensor.requires_grad if is_parameter else None
+        if keep_frozen or has_state or storage.requires_grad is not False:
+            self.numbers[name] = len(self.draft.tensors)
+            self.draft.add(storage, tensor)
+        else:
+            omitted = Omitted(name, storage.dtype, storage.shape, storage.aliases, digest_of(name, tensor))
+            self.draft.manifest.omitted.append(omitted)
+
+    def add_optimizer(self, view: OptimizerView) -> None:
+        whole = dict(view.optimizer.state_dict())
+        states, groups = dict(whole.pop("state")), []
+        for number, (group, weights) in enumerate(zip(whole.pop("param_groups"), view.groups, strict=True)):
+            options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+            pairs = zip(group["params"], weights, strict=True)
+            members = [self._member(view, weight, dict(states.pop(position, {}))) for position, weight in pairs]
+            groups.append(Group(self.packer.pack(options, f"{view.name}.param_groups.{number}"), members))
+        self.draft.manifest.optimizers.append(Optimizer(view.name, view.class_name, groups))
+        if states:  # kept under keys of the optimizer's own
+            whole["state"] = states
+        if whole:
+            self.rests[view.name] = self.packer.pack(whole, view.name)
+
+    def _member(self, view: OptimizerView, weight: Weight, state: dict[str, Any]) -> Member:
+        name = weight.names[0]
+        if state and name not in self.owned:
+            self._take_own_fields(view, weight, state)
+        self.owned.add(name)
+        for key in [key for key, value in state.items() if isinstance(value, Tensor) and isinstance(key, str)]:
+            slot = storage_of(self.draft.claim(f"{view.name}.{name}.{key}"), state[key], "state")
+            slot.slot = Slot(name, key, len(self.draft.manifest.optimizers))
+            self.draft.add(slot, state.pop(key))
+        return Member(name, self.packer.pack(state, f"{view.name}.{name}"))
+
+    def _take_own_fields(self, view: OptimizerView, weight: Weight, state: dict[str, Any]) -> None:
+        """A step in any but PyTorch's usual form, a float32 scalar, stays in the state too, to come back as it was."""
+        number = self.numbers[weight.names[0]]
+        storage: Storage = self.draft.manifest.storages[number]
+        step = state.get("step")
+        storage.step = whole_step(step)
+        if storage.step is not None and isinstance(step, Tensor) and step.dtype == torch.float32:
+            del state["step"]
+        if moments := _take_moments(state, weight) if view.has_moments else []:
+            storage.role = "trainable"
+            storage.moment_dtype = None if moments[0].dtype == torch.float32 else DTYPE_NAMES[moments[0].dtype]
+            self.draft.tensors[number] += [moment.detach() for moment in moments]
+
+
+def draft_model(model: nn.Module, optimizers: Optimizers, values: dict[str, Any], *, frozen: bool) -> Draft:
+    """The metadata is `values`, less those that are None, and what the model and the optimizers add to them."""
+    view = view_model(model)
+    views = view_optimizers(optimizers, view)
+    stateful = {
+        weight.names[0]
+        for one in views
+        for group in one.groups
+        for weight in group
+        if one.optimizer.state.get(weight.tensor)
+    }
+    draft = Draft()
+    builder = _Builder(draft, view)
+    for weight in view.weights:
+        builder.add_weight(weight, frozen, weight.names[0] in stateful)
+    for one in views:
+        builder.add_optimizer(one)
+    values = values | {"module_state": view.others or None}
+    metadata = {key: builder.packer.pack(value, key) for key, value in values.items() if value is not None}
+    draft.manifest.metadata = metadata | ({"optimizer_state": builder.rests} if builder.rests else {})
+    return draft
+
+
+def draft_tree(tree: Any, extra: Any = None) -> Draft:
+    draft = Draft()
+    draft.manifest.metadata = {"tree": Packer(draft, weights=True).pack(tree, "")}
+    if extra is not None:
+        draft.manifest.metadata["extra"] = Packer(draft).pack(extra, "extra")
+    return draft

@@ -1,0 +1,71 @@
+// What the module's parts share: errors as exceptions, long jobs without the GIL, and sources in Python's memory.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+
+#include "format/file/source.h"
+
+namespace ckpt::python {
+
+namespace nb = nanobind;
+
+// Raises ckpt.Error or, if a signal's handler has raised something, that.
+[[noreturn]] void throw_error(const Error& error);
+
+template <class T>
+T or_raise(Result<T> result) {
+  if (!result) throw_error(result.error());
+  return detail::unwrap(std::move(result));
+}
+
+// Runs Python's signal handlers now and then, from a thread that has let go of the GIL.
+[[nodiscard]] std::function<Status()> signal_poll();
+
+// Calls job(work) without the GIL, so that other threads run and Ctrl-C is answered.
+template <class Job>
+auto without_gil(const Job& job) {
+  return or_raise([&] {
+    const nb::gil_scoped_release released;
+    return job(Work{.poll = signal_poll()});
+  }());
+}
+
+// Names and paths cross as bytes would: what is not UTF-8 survives as surrogates.
+[[nodiscard]] nb::str to_python_text(std::string_view text);
+
+// The fields of a manifest in Python's hands. `providers` has, for each storage, one entry for each of its fields:
+// (address, bytes), or a function (start, memoryview) that fills the view. `owners` keeps the addresses valid.
+class PythonSource final : public Source {
+ public:
+  [[nodiscard]] static std::unique_ptr<PythonSource> make(nb::handle manifest, const nb::list& providers,
+                                                          nb::handle owners);
+  ~PythonSource() override;
+
+  [[nodiscard]] std::string_view format() const override { return "memory"; }
+  [[nodiscard]] Status read(const Piece& piece, std::span<std::byte> out) const override;
+
+  // Every later read fails.
+  void cancel() { cancelled_ = true; }
+
+ private:
+  struct Provider {
+    const std::byte* address = nullptr;
+    nb::handle function;
+  };
+  using Source::Source;
+
+  std::vector<Provider> providers_;  // by field
+  nb::object owners_;
+  std::atomic<bool> cancelled_ = false;
+};
+
+[[nodiscard]] std::byte* address_of(nb::handle number);
+
+void bind_checkpoint(nb::module_& module);
+void bind_run(nb::module_& module);
+
+}  // namespace ckpt::python

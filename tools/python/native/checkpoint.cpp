@@ -1,0 +1,101 @@
+// Reading and writing one checkpoint. ckpt/_native.pyi describes each function.
+#include "tools/python/native/checkpoint.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "format/file/writer.h"
+#include "format/open.h"
+#include "tools/python/native/bridge.h"
+#include "tools/python/native/convert.h"
+#include "verify/health.h"
+#include "verify/validate.h"
+
+namespace ckpt::python {
+namespace {
+
+std::size_t field_of(const Checkpoint& self, std::size_t storage, int kind) {
+  const Catalog& catalog = self.source->catalog();
+  return or_raise(
+      at(self.source->path(), catalog.find_field(catalog.plan().at(storage).name, static_cast<FieldKind>(kind))));
+}
+
+nb::tuple open(const Path& path) {
+  std::vector<std::string> skipped;
+  const auto on_skip = [&](const Skipped& step) {
+    skipped.push_back(say("Skipped step {}: ", step.step) + describe(step.why));
+  };
+  Checkpoint opened{without_gil([&](const Work& work) {
+    return open_source(posix_file_system(), path, {.check = check_health, .work = work, .on_skip = on_skip});
+  })};
+  return nb::make_tuple(std::move(opened), skipped);
+}
+
+void read(const Checkpoint& self, const nb::list& targets) {
+  FieldSpans spans(self.source->catalog().layout().fields().size());
+  for (const nb::handle target : targets) {
+    spans[field_of(self, nb::cast<std::size_t>(target[0]), nb::cast<int>(target[1]))] = {
+        address_of(target[2]), nb::cast<std::size_t>(target[3])};
+  }
+  without_gil([&](const Work& work) { return read_fields(*self.source, spans, work); });
+}
+
+void read_part(const Checkpoint& self, std::size_t storage, int kind, std::uint64_t start, nb::handle address,
+               std::size_t bytes) {
+  const std::size_t field = field_of(self, storage, kind);
+  const std::span<std::byte> out(address_of(address), bytes);
+  without_gil([&](const Work&) { return read_range(*self.source, field, start, out); });
+}
+
+void verify(const Checkpoint& self) {
+  without_gil([&](const Work& work) { return examine(*self.source, {}, work).and_then(&Examination::verdict); });
+}
+
+void save(const Checkpoint& self, const Path& path) {
+  const auto twice_more = [](const Error& error, int attempt) { return error.code == Code::IoError && attempt < 3; };
+  without_gil([&](const Work& work) {
+    return write_checkpoint(posix_file_system(), path, *self.source, {}, work, twice_more);
+  });
+}
+
+std::string root(const Checkpoint& self) {
+  return digest_text(without_gil([&](const Work& work) { return hash_checkpoint(*self.source, {}, work); }).root);
+}
+
+std::string digest(const Checkpoint& self, std::size_t storage) {
+  const std::size_t field = field_of(self, storage, 0);
+  return digest_text(without_gil([&](const Work& work) { return field_digest(*self.source, field, work); }));
+}
+
+std::vector<std::string> validate(const Path& path) {
+  std::vector<std::string> reports;
+  without_gil([&](const Work& work) {
+    return validate_path(posix_file_system(), path, {.check = check_health, .work = work},
+                         [&](const Report& report) { reports.push_back(report_json(report)); });
+  });
+  return reports;
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_prop_ro("path", [](const Checkpoint& self) { return to_python_text(self.source->path()); })
+      .def_prop_ro("format", [](const Checkpoint& self) { return to_python_text(self.source->format()); })
+      .def("manifest", [](const Checkpoint& self) { return manifest_to(self.source->catalog().manifest()); })
+      .def("check_paired",
+           [](const Checkpoint& self) { or_raise(at(self.source->path(), self.source->check_paired())); })
+      .def("verify", verify)
+      .def("read", read)
+      .def("read_part", read_part)
+      .def("save", save)
+      .def("root", root)
+      .def("digest", digest);
+  module.def("open", open).def("validate", validate);
+  module.def("from_memory", [](nb::handle manifest, const nb::list& providers, nb::handle owners) {
+    return Checkpoint{PythonSource::make(manifest, providers, owners)};
+  });
+}
+
+}  // namespace ckpt::python

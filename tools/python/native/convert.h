@@ -1,0 +1,13 @@
+// A Manifest to and from the dataclasses of ckpt/_manifest.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "format/file/manifest.h"
+
+namespace ckpt::python {
+
+[[nodiscard]] Manifest manifest_from(nanobind::handle manifest);
+[[nodiscard]] nanobind::object manifest_to(const Manifest& manifest);
+
+}  // namespace ckpt::python

@@ -70,11 +70,11 @@ MANIFEST = record(step=lambda x: x is None or count(x), storages=each(STORAGE), 
 
 def parse(raw: bytes) -> Any:  # F8 to F12
     depth, shapes, commas = 0, 0, None
-    for match in re.finditer(rb'"shape":\[|"(?:[^"\\]|\\.)*+"?|[\[\]{},]', raw, re.DOTALL):
+    for match in re.finditer(rb'"(?:[^"\\]|\\.)*+"?|[\[\]{},]', raw, re.DOTALL):
         token = match[0]
-        if token == b'"shape":[':
-            shapes, commas, token = shapes + 1, 0, b"["
-        elif commas is not None and token in b",]":
+        if raw.endswith(b'"shape":[', 0, match.end()) and token == b"[":
+            shapes, commas = shapes + 1, 0
+        elif commas is not None and token in b",[]{}":
             commas = commas + 1 if token == b"," else None
         depth = max(0, depth + (token in b"[{") - (token in b"]}"))
         need(shapes <= 1_000_000, "TooManyStorages")
@@ -188,10 +188,10 @@ def check_file(data: bytes, marker: Any = None) -> None:
         check_health(s, kind, data[a:b])
 
 
-def check_step(path: Path) -> None:  # R1 to R4
+def check_step(path: Path) -> None:  # R1 to R5
     forms: dict[str, Form] = {"step": count, "file": text, "bytes": count, "root": hexed("{16}")}
     try:
-        marker, step = json.loads(path.read_bytes().decode()), int(path.name[5:])
+        marker, step = json.loads(path.read_bytes().decode("utf-8-sig")), int(path.name[5:])
         formed = all(form(marker[key]) for key, form in forms.items()) and type(marker["healthy"]) is bool
     except (ValueError, KeyError, TypeError):
         raise Refused("MalformedMarker") from None
@@ -199,6 +199,7 @@ def check_step(path: Path) -> None:  # R1 to R4
     need(formed and re.fullmatch(rf"step_0*{step}\.ckpt", marker["file"]), "MalformedMarker")
     need((path.parent / marker["file"]).exists(), "MissingStepFile")
     check_file((path.parent / marker["file"]).read_bytes(), marker)
+    need(marker["healthy"], "NonFinite")
 
 
 def validate(path: Path) -> int:

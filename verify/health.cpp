@@ -36,13 +36,6 @@ std::optional<Encoding> encoding_of(DType dtype) {
   }
 }
 
-// The types whose only special value is one byte, which is NaN.
-std::optional<int> nan_byte_of(DType dtype) {
-  if (dtype == DType::f8e4m3fnuz || dtype == DType::f8e5m2fnuz) return 0x80;
-  if (dtype == DType::f8e8m0) return 0xff;
-  return std::nullopt;
-}
-
 // Whether any element is special or, with `negative_mask` equal to `signs`, below zero. It tests a word of elements at
 // a time: adding `bias` to a magnitude carries into its sign bit exactly when it is special, and never further.
 __attribute__((target_clones("avx2", "default"))) bool any_suspect(const std::byte* bytes, std::size_t words,
@@ -103,6 +96,18 @@ std::optional<Suspect> find_suspect_scale(const foreign::BlockType& block, std::
   return std::nullopt;
 }
 
+// For the types of one byte that have no Encoding: at most one value is NaN, and none is infinite.
+std::optional<Suspect> find_odd_byte(DType dtype, std::span<const std::byte> bytes, bool no_negatives) {
+  const bool packed = dtype == DType::f4e2m1x2;
+  const void* nan = packed ? nullptr : std::memchr(bytes.data(), dtype == DType::f8e8m0 ? 0xff : 0x80, bytes.size());
+  const std::size_t end = nan != nullptr ? static_cast<const std::byte*>(nan) - bytes.data() : bytes.size();
+  for (std::size_t byte = 0; no_negatives && dtype != DType::f8e8m0 && byte < end; ++byte) {
+    const auto bits = std::to_integer<unsigned>(bytes[byte]);
+    if (packed ? (bits & 15) > 8 || (bits >> 4) > 8 : bits > 0x80) return Suspect{Trouble::negative, byte};
+  }
+  return nan != nullptr ? std::optional(Suspect{Trouble::nan, end}) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece, std::span<const std::byte> bytes) {
@@ -118,10 +123,8 @@ std::optional<Finding> check_health(const Catalog& catalog, const Piece& piece, 
     suspect = find_suspect(*encoding, bytes, second_moment, storage.maybe_buffer);
   } else if (const foreign::BlockType* block = foreign::find_block_type(storage.block_type)) {
     suspect = find_suspect_scale(*block, piece.start, bytes);
-  } else if (const std::optional<int> nan = nan_byte_of(field.dtype)) {
-    if (const void* found = std::memchr(bytes.data(), *nan, bytes.size())) {
-      suspect = Suspect{Trouble::nan, static_cast<std::size_t>(static_cast<const std::byte*>(found) - bytes.data())};
-    }
+  } else if (is_float(field.dtype)) {
+    suspect = find_odd_byte(field.dtype, bytes, second_moment);
   }
   if (!suspect) return std::nullopt;
 

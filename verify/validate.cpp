@@ -22,7 +22,11 @@ Report unopened(const Path& path, const Error& error) {
 
 Result<Report> validate_step(FileSystem& fs, const Path& folder, const StepNames& names, const Work& work) {
   const Result<OpenStep> step = open_step(fs, folder, names);
-  if (step) return validate_source(*step->reader, work);
+  if (step) {
+    Report report = CKPT_TRY(validate_source(*step->reader, work));
+    if (const Status marked = check_marked_healthy(*step); report.ok() && !marked) report.problems = {marked.error()};
+    return report;
+  }
   Report report =
       unopened(folder / (names.files.empty() ? step_file_name(names.step) : names.files.front()), step.error());
   report.step = names.step;

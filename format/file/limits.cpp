@@ -47,8 +47,8 @@ inline void LimitScanner::structure(char byte) {
   } else if (byte == '[' || byte == '{') {
     rank_ = byte == '[' && recent_ == kShapeKey ? 1 : 0;
     shapes_ += rank_;
-    if (shapes_ > kMaxStorages) passed_ = Code::TooManyStorages;
     if (++depth_ > kMaxNesting) passed_ = Code::NestingTooDeep;
+    if (shapes_ > kMaxStorages) passed_ = Code::TooManyStorages;  // last, since it has precedence
   } else if (byte == ']' || byte == '}') {
     rank_ = 0;
     if (depth_ > 0) --depth_;

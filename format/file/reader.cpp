@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 #include "format/file/limits.h"
 #include "format/file/lookalike.h"
@@ -9,6 +10,9 @@
 
 namespace ckpt {
 namespace {
+
+// A longer manifest or table is read twice, so that a damaged or excessive one is refused before it takes any memory.
+constexpr std::uint64_t kChunkBytes = 4 << 20;
 
 Failure at_offset(std::uint64_t offset, Failure failure) {
   failure.value().offset = offset;
@@ -73,11 +77,32 @@ Result<std::string> scan_manifest(File& file, const Header& header, std::uint64_
   return chunk;
 }
 
-// A long manifest is read twice, so that a damaged or excessive one is refused before it takes any memory.
 Result<std::shared_ptr<const Catalog>> read_catalog(File& file, const Header& header) {
-  constexpr std::uint64_t kChunkBytes = 4 << 20;
   if (header.manifest_bytes > kChunkBytes) CKPT_TRY(scan_manifest(file, header, kChunkBytes));
-  return scan_manifest(file, header, header.manifest_bytes).and_then(decode_manifest).and_then(Catalog::make);
+  try {
+    return scan_manifest(file, header, header.manifest_bytes).and_then(decode_manifest).and_then(Catalog::make);
+  } catch (const std::bad_alloc&) {
+    return fail(Code::OutOfMemory, "there is not enough memory for its manifest of {}.",
+                human_bytes(header.manifest_bytes));
+  }
+}
+
+// Checks the table and the root after it, holding `buffer.size()` digests at a time.
+Status scan_table(File& file, const Frame& frame, const Digest& header_digest, std::span<Digest> buffer) {
+  Hasher hasher;
+  hasher.add(header_digest);
+  std::span<Digest> chunk;
+  for (std::uint64_t offset = frame.table; offset < frame.file_bytes; offset += chunk.size_bytes()) {
+    chunk = buffer.first(std::min<std::uint64_t>(buffer.size(), (frame.file_bytes - offset) / sizeof(Digest)));
+    CKPT_TRY(read_exact(file, offset, std::as_writable_bytes(chunk)));
+    hasher.add(std::as_bytes(chunk).first(std::min<std::uint64_t>(chunk.size_bytes(), frame.trailer - offset)));
+  }
+  if (hasher.digest() == chunk.back()) return {};
+  return at_offset(
+      frame.table,
+      fail(Code::RootDigestMismatch,
+           "the table of digests is damaged (bytes {} to {}), so no tensor can be verified. Use another copy.",
+           with_commas(frame.table), with_commas(frame.file_bytes)));
 }
 
 }  // namespace
@@ -117,14 +142,11 @@ Result<std::unique_ptr<Reader>> Reader::open(std::unique_ptr<File> file) {
 }
 
 Status Reader::load_table() const {
-  table_.resize(catalog().piece_count() + 1);
-  CKPT_TRY(read_exact(*file_, frame_.table, std::as_writable_bytes(std::span(table_))));
-  if (root_digest(header_digest_, std::span(table_).first(table_.size() - 1)) == table_.back()) return {};
-  return at_offset(
-      frame_.table,
-      fail(Code::RootDigestMismatch,
-           "the table of digests is damaged (bytes {} to {}), so no tensor can be verified. Use another copy.",
-           with_commas(frame_.table), with_commas(frame_.file_bytes)));
+  const std::uint64_t digests = catalog().piece_count() + 1;
+  table_.resize(std::min<std::uint64_t>(digests, kChunkBytes / sizeof(Digest)));
+  if (table_.size() < digests) CKPT_TRY(scan_table(*file_, frame_, header_digest_, table_));
+  table_.resize(digests);
+  return scan_table(*file_, frame_, header_digest_, table_);
 }
 
 Status Reader::check_index() const {

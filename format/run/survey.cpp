@@ -60,13 +60,16 @@ Result<OpenStep> open_step(FileSystem& fs, const Path& folder, const StepNames& 
   return open;
 }
 
+Status check_marked_healthy(const OpenStep& step) {
+  if (!step.marker || step.marker->healthy) return {};
+  return at(step.reader->path(), fail(Code::NonFinite, "the step was marked unhealthy when it was saved."));
+}
+
 Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names, const HealthCheck& check,
                                   const Work& work) {
   OpenStep open = CKPT_TRY(open_step(fs, folder, names));
   CKPT_TRY(examine(*open.reader, check, work).and_then(&Examination::verdict));
-  if (open.marker && !open.marker->healthy) {
-    return at(open.reader->path(), fail(Code::NonFinite, "the step was marked unhealthy when it was saved."));
-  }
+  CKPT_TRY(check_marked_healthy(open));
   return open;
 }
 

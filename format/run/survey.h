@@ -21,7 +21,10 @@ struct OpenStep {
 // Its pieces are not yet verified.
 [[nodiscard]] Result<OpenStep> open_step(FileSystem& fs, const Path& folder, const StepNames& names);
 
-// The same, verified in full and healthy.
+// Fails if the step's marker says that it is unhealthy, which it may know from another check than the caller's.
+[[nodiscard]] Status check_marked_healthy(const OpenStep& step);
+
+// Opens a step that is verified in full, healthy, and marked so.
 [[nodiscard]] Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names,
                                                 const HealthCheck& check, const Work& work);
 

@@ -107,7 +107,7 @@ struct Setter {
   }
 };
 
-Value scalar_of(const Json& json) {
+Value scalar_of(const nlohmann::json& json) {
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number_unsigned()) return json.get<std::uint64_t>();
   if (json.is_number()) return json.get<double>();
@@ -176,7 +176,8 @@ std::string encode_flags(const TrainFlags& flags) {
 }
 
 Result<FlagValues> decode_flags(std::string_view json) {
-  const Json object = Json::parse(json, nullptr, false);
+  // Not an ordered object, which copies its members as it grows, by a recursion as deep as their nesting.
+  const nlohmann::json object = nlohmann::json::parse(json, nullptr, false);
   const char* way_out = "Mend it, or delete it and give the flags again.";
   if (!object.is_object()) return fail(Code::MalformedRunFile, "this is not a JSON object in UTF-8. {}", way_out);
   FlagValues values;
@@ -184,7 +185,7 @@ Result<FlagValues> decode_flags(std::string_view json) {
     const auto flag = std::ranges::find(kFlags, entry.key(), key_of);
     if (flag == kFlags.end()) return fail(Code::MalformedRunFile, "\"{}\" is not a flag. {}", entry.key(), way_out);
     Value::List items;
-    for (const Json& item : entry.value()) items.push_back(scalar_of(item));
+    for (const nlohmann::json& item : entry.value()) items.push_back(scalar_of(item));
     values[flag->name] = entry.value().is_array() ? Value(std::move(items)) : scalar_of(entry.value());
   }
   TrainFlags trial;

@@ -1,0 +1,25 @@
+// run.json.
+#include "trainer/flags.h"
+
+#include "tests/fuzz/target.h"
+
+namespace ckpt::fuzz {
+
+std::vector<std::string> seeds() {
+  return {encode_flags({.train = {"a*.bin", "b.txt"}, .tokenizer = "t.bin", .save_buffer = "1.5GiB"}),
+          R"({"lr":1e-3,"val":"v","no_shuffle":true})", R"({"save_buffer":"512M"})"};
+}
+
+void try_input(std::string_view input) {
+  const Result<FlagValues> values = decode_flags(input);
+  if (!accepted(values)) return;
+  TrainFlags flags;
+  require(apply_flags(*values, flags).has_value(), "flags that were read can be applied");
+  const std::string text = encode_flags(flags);
+  TrainFlags again;
+  require(decode_flags(text).and_then([&](const FlagValues& read) { return apply_flags(read, again); }).has_value(),
+          "flags that were written can be read");
+  require(encode_flags(again) == text, "flags come back as they were written");
+}
+
+}  // namespace ckpt::fuzz

@@ -144,7 +144,7 @@ class HeaderReader {
   Size values_ = 0;
 };
 
-std::uint64_t bytes_of(const Storage& storage) {
+std::uint64_t stored_bytes(const Storage& storage) {
   return (Size::product(storage.shape) * dtype_width(storage.dtype)).saturated();
 }
 
@@ -153,14 +153,15 @@ Result<std::uint64_t> check_places(const std::vector<Described>& tensors, std::u
   std::vector<const Described*> by_offset;
   by_offset.reserve(tensors.size());
   for (const Described& tensor : tensors) by_offset.push_back(&tensor);
-  std::ranges::sort(by_offset, {}, [](const auto* each) { return std::pair(each->offset, bytes_of(each->storage)); });
+  std::ranges::sort(by_offset, {},
+                    [](const auto* each) { return std::pair(each->offset, stored_bytes(each->storage)); });
   std::uint64_t end = 0;
   for (const Described* tensor : by_offset) {
     const std::string& name = tensor->storage.name;
     if (tensor->offset % alignment != 0 || tensor->offset < end) {
       return about(name, fail(Code::MalformedFile, "{} is not aligned, or overlaps another tensor.", name));
     }
-    end = (Size(tensor->offset) + bytes_of(tensor->storage)).saturated();
+    end = (Size(tensor->offset) + stored_bytes(tensor->storage)).saturated();
   }
   return end;
 }
@@ -183,7 +184,7 @@ Result<std::unique_ptr<Source>> open_gguf(FileSystem& fs, const Path& path) {
     CKPT_TRY(check_size("GGUF file", file.bytes, end));
   }
   for (Described& tensor : header.tensors) {
-    const Window bytes{file.input, data.saturated() + tensor.offset, bytes_of(tensor.storage)};
+    const Window bytes{file.input, data.saturated() + tensor.offset, stored_bytes(tensor.storage)};
     const TensorId id = CKPT_TRY(import.store().add_dense(bytes, tensor.storage.dtype, tensor.storage.shape));
     import.add(std::move(tensor.storage), {.data = id});
   }

@@ -179,6 +179,20 @@ def test_an_optimizer_beside_a_moving_average_trains_the_model(tmp_path):
     assert roles(tmp_path / "a.pt")["ema.0.weight"] == "frozen"
 
 
+def test_two_optimizers_find_a_model_and_a_weight_of_its_own(tmp_path):
+    model, temperature = convnet(), torch.ones(1, requires_grad=True)
+    optimizers = {"of_model": torch.optim.AdamW(by_rank(model)), "of_temperature": torch.optim.Adam([temperature])}
+    train(model, optimizers["of_model"], 2)
+    loss = temperature.square().sum()
+    loss.backward()
+    optimizers["of_temperature"].step()
+    content = {"model": model.state_dict(), "temperature": temperature, "loss": loss}
+    torch.save(content | {key: optimizer.state_dict() for key, optimizer in optimizers.items()}, tmp_path / "a.pt")
+    assert_paired(tmp_path / "a.pt", model, optimizers["of_model"])
+    assert [roles(tmp_path / "a.pt")[name] for name in ("temperature", "loss")] == ["trainable", "state"]
+    assert_same(torch.load(there_and_back(tmp_path / "a.pt", "torch")), torch.load(tmp_path / "a.pt"))
+
+
 def test_the_python_in_the_refusal_settles_an_ambiguous_pairing(tmp_path, monkeypatch):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     optimizer = torch.optim.AdamW([{"params": model[2].parameters()}, {"params": model[0].parameters(), "lr": 0.1}])

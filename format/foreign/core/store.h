@@ -115,7 +115,7 @@ class Store {
 
   [[nodiscard]] Result<std::shared_ptr<const std::unique_ptr<File>>> file(InputId input) const;
   [[nodiscard]] Status read_field(InputId id, std::uint64_t offset, std::span<std::byte> out) const;
-  [[nodiscard]] Status check_crc(const Blob& blob) const;
+  [[nodiscard]] Status check_crc(const Blob& held) const;
   [[nodiscard]] Status read_elements(TensorId id, std::uint64_t first, std::span<std::byte> out) const;
   [[nodiscard]] Status assemble(const Tensor& tensor, std::uint64_t first, std::span<std::byte> out) const;
 

@@ -44,7 +44,10 @@ struct Word {
   enum class Kind { number, listed, unknown } kind;
   std::uint64_t place;
   std::string_view text;
-  auto operator<=>(const Word&) const = default;
+  bool operator==(const Word&) const = default;
+  bool operator<(const Word& other) const {
+    return std::tie(kind, place, text) < std::tie(other.kind, other.place, other.text);
+  }
 };
 
 std::vector<Word> words_of(std::string_view name, std::string_view listed) {

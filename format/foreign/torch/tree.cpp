@@ -59,6 +59,12 @@ bool is_state_dict(const Store& store, const Value& value, const StateDict& dict
          });
 }
 
+// A weight that is saved on its own beside the state dicts, such as a temperature. A loss requires a gradient too.
+bool is_learned(const Store& store, const Value& tensor) {
+  return tagged(tensor, "parameter") != nullptr || (item(tagged(tensor, "tensor"), 1) == Value(true) &&
+                                                    !store.tensor(tensor_id(tensor).value_or(0)).shape.empty());
+}
+
 std::vector<StateDict> find_state_dicts(const Store& store, Value& tree) {
   std::vector<StateDict> found;
   walk(tree, "", [&](Value& value, const std::string& path) {
@@ -73,9 +79,15 @@ std::vector<StateDict> find_state_dicts(const Store& store, Value& tree) {
     }
     return true;
   });
-  if (found.empty() && entries_of(tree) != nullptr) found.push_back(tensors_in(*entries_of(tree), ""));
-  std::erase_if(found, [](const StateDict& dict) { return dict.tensors.empty(); });
   std::ranges::stable_sort(found, {}, &StateDict::rank);
+  const bool root_taken = std::ranges::any_of(found, [](const StateDict& dict) { return dict.path.empty(); });
+  if (!root_taken && entries_of(tree) != nullptr) {
+    StateDict loose = tensors_in(*entries_of(tree), "");
+    if (!found.empty())
+      std::erase_if(loose.tensors, [&](const auto& each) { return !is_learned(store, *each.second); });
+    found.push_back(std::move(loose));
+  }
+  std::erase_if(found, [](const StateDict& dict) { return dict.tensors.empty(); });
   return found;
 }
 

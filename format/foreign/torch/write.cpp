@@ -129,7 +129,7 @@ class Archive {
     if (tag == "storage") return persistent(key, item(&wrapper->items, 1), catalog_.field(field).elements);
     const bool requires_grad = kind == FieldKind::data && storage.requires_grad.value_or(false);
     Value rebuilt = tensor(key, dtype, storage.shape, storage.stride_order, requires_grad && tag.empty());
-    if (tag.empty() || kind != FieldKind::data) return rebuilt;
+    if (tag.empty() || tag == "detached" || kind != FieldKind::data) return rebuilt;
     if (tag != "parameter") return fail(Code::InvalidValue, "a pickle cannot hold the value tagged {}.", tag);
     return make_call(make_global("torch._utils", "_rebuild_parameter"),
                      {std::move(rebuilt), requires_grad, empty_ordered_dict()});
@@ -224,10 +224,14 @@ Status plan_torch(Export& out) {
   }
   Contents contents = contents_of(out.catalog());
   Value::Map model;
+  // As in any state_dict(), no tensor requires a gradient.
+  const auto add_weight = [&](const std::string& name) {
+    model.push_back({name, Value::Tagged{"detached", {Value::Ref{name}}}});
+  };
   for (const std::size_t index : contents.model) {
     const Storage& storage = manifest.plan[index];
-    model.push_back({storage.name, Value::Ref{storage.name}});
-    for (const std::string& alias : storage.aliases) model.push_back({alias, Value::Ref{alias}});
+    add_weight(storage.name);
+    for (const std::string& alias : storage.aliases) add_weight(alias);
   }
   Value::Map* notes = contents.notes.as<Value::Map>();
   Value::Map root{{"model", std::move(model)},

@@ -51,6 +51,7 @@ enum class Fault { rejected = 1, usage = 2, system = 3 };
   X(NonZeroPadding, rejected)                  \
   X(NonFinite, rejected)                       \
   X(NegativeSecondMoment, rejected)            \
+  X(ImpossibleMoments, rejected)               \
   X(MalformedMarker, rejected)                 \
   X(MarkerMismatch, rejected)                  \
   X(MissingStepFile, rejected)                 \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 
 #include "format/file/value.h"
@@ -12,6 +13,11 @@ using Json = nlohmann::ordered_json;
 
 // On one line, in ASCII alone so that no character can steer a terminal. Invalid UTF-8 becomes U+FFFD.
 [[nodiscard]] std::string json_line(const Json& json);
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 
 // The nearest plain JSON: tuples are arrays, integer keys are strings, and what JSON lacks is a string ("NaN",
 // "Infinity", a huge integer) or a small object ({"bytes": hex}, {"ref": name}, {"tag": ..., "items": [...]}).

@@ -8,11 +8,6 @@
 namespace ckpt {
 namespace {
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
 Json storage_json(const Storage& storage, std::optional<std::size_t> group) {
   Json entry{{"name", storage.name},   {"role", role_name(storage.role)}, {"dtype", dtype_name(storage.dtype)},
              {"shape", storage.shape}, {"aliases", storage.aliases},      {"step", or_null(storage.step)},

@@ -107,6 +107,14 @@ Status scan_table(File& file, const Frame& frame, const Digest& header_digest, s
 
 }  // namespace
 
+Result<Head> read_head(File& file) {
+  const std::uint64_t size = CKPT_TRY(file.size());
+  const Header header = CKPT_TRY(read_header(file, size));
+  std::shared_ptr<const Catalog> catalog = CKPT_TRY(read_catalog(file, header));
+  const Frame frame = CKPT_TRY(Frame::derive(header.manifest_bytes, *catalog));
+  return Head{std::move(catalog), frame, header.digest};
+}
+
 Reader::Reader(std::unique_ptr<File> file, std::shared_ptr<const Catalog> catalog, const Frame& frame,
                const Digest& header)
     : Source(std::move(catalog), file->path()), file_(std::move(file)), frame_(frame), header_digest_(header) {}
@@ -119,25 +127,24 @@ Result<std::unique_ptr<Reader>> Reader::open(std::unique_ptr<File> file) {
   const std::string path = file->path();
   return at(path, [&]() -> Result<std::unique_ptr<Reader>> {
     const std::uint64_t size = CKPT_TRY(file->size());
-    const Header header = CKPT_TRY(read_header(*file, size));
-    std::shared_ptr<const Catalog> catalog = CKPT_TRY(read_catalog(*file, header));
-    const Frame frame = CKPT_TRY(Frame::derive(header.manifest_bytes, *catalog));
+    Head head = CKPT_TRY(read_head(*file));
+    const Frame& frame = head.frame;
     if (size < frame.file_bytes) {
       Failure failure = truncated(size, frame.file_bytes, "its plan");
-      const std::span<const Field> fields = catalog->layout().fields();
+      const std::span<const Field> fields = head.catalog->layout().fields();
       const auto cut = std::ranges::find_if(fields, [&](const Field& field) {
         return field.bytes > 0 && frame.payload + field.offset + field.bytes > size;
       });
       if (cut == fields.end()) return failure;
-      failure.value().message += say(" The first field lost is {}.", catalog->field_title(cut - fields.begin()));
-      return Failure(catalog->about_field(cut - fields.begin(), std::move(failure)));
+      failure.value().message += say(" The first field lost is {}.", head.catalog->field_title(cut - fields.begin()));
+      return Failure(head.catalog->about_field(cut - fields.begin(), std::move(failure)));
     }
     if (size > frame.file_bytes) {
       return at_offset(frame.file_bytes,
                        fail(Code::TrailingBytes, "the file should end after {} bytes, but has {} more appended.",
                             with_commas(frame.file_bytes), with_commas(size - frame.file_bytes)));
     }
-    return std::unique_ptr<Reader>(new Reader(std::move(file), std::move(catalog), frame, header.digest));
+    return std::unique_ptr<Reader>(new Reader(std::move(file), std::move(head.catalog), frame, head.digest));
   }());
 }
 

@@ -10,6 +10,15 @@
 
 namespace ckpt {
 
+// What a file's header and manifest say, whatever has become of the rest of it.
+struct Head {
+  std::shared_ptr<const Catalog> catalog;
+  Frame frame;
+  Digest digest;
+};
+
+[[nodiscard]] Result<Head> read_head(File& file);
+
 // A .ckpt file. Opening reads and checks the header, the manifest and the size, and nothing else. The root is checked
 // before any piece, and a piece before read() succeeds.
 class Reader final : public Source {

@@ -70,6 +70,14 @@ Status stream_field(const Source& source, std::size_t field, std::uint64_t start
 }
 
 Status read_range(const Source& source, std::size_t field, std::uint64_t start, std::span<std::byte> out) {
+  // Whole pieces need no buffer between.
+  while (start % kPieceBytes == 0 && start < source.catalog().field(field).bytes) {
+    const Piece piece = source.catalog().piece(source.catalog().first_piece(field) + start / kPieceBytes);
+    if (piece.bytes > out.size()) break;
+    CKPT_TRY(source.read(piece, out.first(piece.bytes)));
+    start += piece.bytes;
+    out = out.subspan(piece.bytes);
+  }
   return stream_field(source, field, start, out.size(), [&](std::span<const std::byte> part) {
     std::ranges::copy(part, out.begin());
     out = out.subspan(part.size());

@@ -10,9 +10,9 @@ namespace {
 
 constexpr std::uint64_t kChunkBytes = 1 << 20;
 
-// Calls visit(line, offset after its newline) for each whole line, until it returns false.
-template <class Visit>
-Status for_each_line(File& file, const Visit& visit) {
+}  // namespace
+
+Status for_each_line(File& file, const LineVisitor& visit) {
   const std::uint64_t size = CKPT_TRY(file.size());
   std::string line;
   for (std::uint64_t offset = 0; offset < size;) {
@@ -29,8 +29,6 @@ Status for_each_line(File& file, const Visit& visit) {
   }
   return {};
 }
-
-}  // namespace
 
 void LineLog::append(std::string_view line) {
   const std::lock_guard lock(mutex_);

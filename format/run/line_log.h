@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -29,6 +30,10 @@ class LineLog {
   std::string pending_;
   std::size_t written_ = 0;  // of pending_
 };
+
+// Calls visit(line, offset after its newline) for each whole line, until it returns false.
+using LineVisitor = std::function<bool(const std::string&, std::uint64_t)>;
+[[nodiscard]] Status for_each_line(File& file, const LineVisitor& visit);
 
 // Where the log of a run that goes on from `step` ends: after the last whole line of that step or an earlier one
 // that comes before any line of a later step.

@@ -1,0 +1,235 @@
+#include "verify/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "format/json.h"
+#include "verify/elements.h"
+#include "verify/settings.h"
+#include "verify/summary.h"
+
+namespace ckpt {
+namespace {
+
+struct Sums {
+  double aa = 0, bb = 0, ab = 0, dd = 0, max = 0;
+  std::uint64_t differing = 0, numbers = 0;
+
+  void add(const Sums& other) {
+    aa += other.aa;
+    bb += other.bb;
+    ab += other.ab;
+    dd += other.dd;
+    max = std::max(max, other.max);
+    differing += other.differing;
+    numbers += other.numbers;
+  }
+};
+
+// With `wide_integers`, neighbours beyond 2^53 are told apart by their bytes.
+Sums compare_stretch(const Stretch& stretch, const CompareOptions& options, bool wide_integers) {
+  Sums sums{.numbers = stretch.numbers[0].size()};
+  for (std::size_t index = 0; index < sums.numbers; ++index) {
+    const double a = stretch.numbers[0][index];
+    const double b = stretch.numbers[1][index];
+    const bool finite = std::isfinite(a) && std::isfinite(b);
+    if (!finite && (a == b || (std::isnan(a) && std::isnan(b)))) continue;
+    double difference = finite ? std::abs(a - b) : INFINITY;
+    if (wide_integers && a == b && std::memcmp(&stretch.bytes[0][8 * index], &stretch.bytes[1][8 * index], 8) != 0)
+      difference = 1;
+    sums.differing += !finite || difference > options.atol + options.rtol * std::abs(b) ? 1 : 0;
+    sums.max = std::max(sums.max, difference);
+    sums.dd += difference * difference;
+    if (!finite) continue;
+    sums.aa += a * a;
+    sums.bb += b * b;
+    sums.ab += a * b;
+  }
+  return sums;
+}
+
+// A storage, or an omitted weight, under one of its names.
+struct Named {
+  const Shape* shape;
+  std::optional<std::size_t> storage;
+  const Omitted* omitted = nullptr;
+};
+
+class Comparer {
+ public:
+  Comparer(const Source& a, const Source& b, const CompareOptions& options)
+      : sources_{&a, &b},
+        groups_{groups_by_storage(a.catalog()), groups_by_storage(b.catalog())},
+        options_(options),
+        unmatched_(options.only.begin(), options.only.end()) {}
+
+  Result<Comparison> run(const Work& work) {
+    const Names in_a = names_of(sources_[0]->catalog().manifest());
+    const Names in_b = names_of(sources_[1]->catalog().manifest());
+    if (!unmatched_.empty())
+      return fail(Code::BadUsage, "--only {} matches no name in either checkpoint.", *unmatched_.begin());
+    std::map<std::string_view, const Named*> left;
+    for (const auto& [name, named] : in_b) left.emplace(name, &named);
+    for (const auto& [name, named] : in_a) {
+      const auto other = left.extract(name);
+      if (other.empty()) {
+        result_.removed.push_back(name);
+      } else {
+        CKPT_TRY(pair_up(name, named, *other.mapped(), work));
+      }
+    }
+    for (const auto& [name, named] : in_b) {
+      if (left.contains(name)) result_.added.push_back(name);
+    }
+    if (options_.only.empty())
+      compare_settings(sources_[0]->catalog().manifest(), sources_[1]->catalog().manifest(), result_);
+    CKPT_TRY(compare_fields(work));
+    return std::move(result_);
+  }
+
+ private:
+  using Names = std::vector<std::pair<std::string, Named>>;
+
+  Names names_of(const Manifest& manifest) {
+    Names names;
+    const auto add = [&](const auto& tensor, const Named& named) {
+      if (wanted(tensor.name)) names.emplace_back(tensor.name, named);
+      for (const std::string& alias : tensor.aliases) {
+        if (wanted(alias)) names.emplace_back(alias, named);
+      }
+    };
+    for (std::size_t index = 0; index < manifest.plan.size(); ++index)
+      add(manifest.plan[index], {&manifest.plan[index].shape, index});
+    for (const Omitted& omitted : manifest.omitted) add(omitted, {&omitted.shape, std::nullopt, &omitted});
+    return names;
+  }
+
+  bool wanted(const std::string& name) {
+    bool any = options_.only.empty();
+    for (const std::string& pattern : options_.only) {
+      if (!matches_glob(pattern, name)) continue;
+      unmatched_.erase(pattern);
+      any = true;
+    }
+    return any;
+  }
+
+  void note(const std::string& name, const char* what, Value a, Value b) {
+    if (a != b) result_.settings.push_back({"storages." + name + "." + what, std::move(a), std::move(b)});
+  }
+
+  Status pair_up(const std::string& name, const Named& a, const Named& b, const Work& work) {
+    if (*a.shape != *b.shape) {
+      result_.reshaped.push_back({name, *a.shape, *b.shape});
+      return {};
+    }
+    if (!a.storage || !b.storage) {
+      const Digest digest_a = CKPT_TRY(a.storage ? field_digest(*sources_[0], *a.storage, work) : a.omitted->digest);
+      const Digest digest_b = CKPT_TRY(b.storage ? field_digest(*sources_[1], *b.storage, work) : b.omitted->digest);
+      note(name, "digest", digest_text(digest_a), digest_text(digest_b));
+      return {};
+    }
+    if (paired_.emplace(*a.storage, *b.storage).second) pair_storages(name, *a.storage, *b.storage);
+    return {};
+  }
+
+  void pair_storages(const std::string& name, std::size_t in_a, std::size_t in_b) {
+    const Catalog& catalog_a = sources_[0]->catalog();
+    const Catalog& catalog_b = sources_[1]->catalog();
+    const Storage& a = catalog_a.plan()[in_a];
+    const Storage& b = catalog_b.plan()[in_b];
+    const auto counted = [](const auto& number) { return number ? Value(*number) : Value(); };
+    // Formats disagree on what is a buffer, but not on what has moments.
+    if (a.role == Role::trainable || b.role == Role::trainable) {
+      note(name, "role", std::string(role_name(a.role)), std::string(role_name(b.role)));
+    }
+    if (a.role == b.role) {
+      note(name, "step", counted(a.step), counted(b.step));
+      note(name, "group", counted(groups_[0][in_a]), counted(groups_[1][in_b]));
+    }
+    note(name, "block_type", a.block_type, b.block_type);
+    const bool comparable = numbers_in(a.dtype) == numbers_in(b.dtype);
+    if (!comparable || (options_.atol == 0 && options_.rtol == 0)) {
+      note(name, "dtype", std::string(dtype_name(a.dtype)), std::string(dtype_name(b.dtype)));
+    }
+    for (const FieldKind kind : {FieldKind::data, FieldKind::first_moment, FieldKind::second_moment}) {
+      const std::optional<std::size_t> field_a = catalog_a.layout().find(in_a, kind);
+      const std::optional<std::size_t> field_b = catalog_b.layout().find(in_b, kind);
+      if (!comparable || !field_a || !field_b) continue;
+      chunks_.add({{sources_[0], *field_a}, {sources_[1], *field_b}});
+      const bool wide =
+          kind == FieldKind::data && a.dtype == b.dtype && (a.dtype == DType::i64 || a.dtype == DType::u64);
+      pairs_.push_back({name, kind, wide});
+    }
+  }
+
+  Status compare_fields(const Work& work) {
+    std::vector<Sums> by_chunk(chunks_.size());
+    CKPT_TRY(chunks_.visit(work, [&](std::size_t chunk, const Stretch& stretch) {
+      by_chunk[chunk].add(compare_stretch(stretch, options_, pairs_[chunks_.list_of(chunk)].wide_integers));
+    }));
+    std::vector<Sums> totals(pairs_.size());
+    for (std::size_t chunk = 0; chunk < by_chunk.size(); ++chunk) totals[chunks_.list_of(chunk)].add(by_chunk[chunk]);
+    for (std::size_t index = 0; index < totals.size(); ++index) {
+      const Sums& sums = totals[index];
+      if (sums.differing == 0) continue;
+      const double relative = std::sqrt(sums.dd / sums.aa);
+      const double cosine = sums.ab / std::sqrt(sums.aa) / std::sqrt(sums.bb);
+      result_.changed.push_back({pairs_[index].name, pairs_[index].kind, sums.differing, sums.numbers, sums.max,
+                                 std::isnan(relative) ? INFINITY : relative,
+                                 std::isfinite(cosine) ? std::optional(std::clamp(cosine, -1.0, 1.0)) : std::nullopt});
+    }
+    std::ranges::stable_sort(result_.changed, std::greater(), &ChangedField::relative_norm);
+    result_.fields_compared = pairs_.size();
+    return {};
+  }
+
+  struct Pair {
+    std::string name;
+    FieldKind kind;
+    bool wide_integers;
+  };
+
+  std::array<const Source*, 2> sources_;
+  std::array<std::vector<std::optional<std::size_t>>, 2> groups_;
+  const CompareOptions& options_;
+  std::set<std::string> unmatched_;
+  std::set<std::pair<std::size_t, std::size_t>> paired_;  // so that tied names are compared once
+  std::vector<Pair> pairs_;                               // by list of chunks_
+  Chunks chunks_;
+  Comparison result_;
+};
+
+}  // namespace
+
+Result<Comparison> compare(const Source& a, const Source& b, const CompareOptions& options, const Work& work) {
+  return Comparer(a, b, options).run(work);
+}
+
+std::string comparison_json(const Comparison& comparison) {
+  Json result{{"equal", comparison.equal()}, {"added", comparison.added}, {"removed", comparison.removed}};
+  for (const char* key : {"reshaped", "changed", "settings"}) result[key] = Json::array();
+  for (const Reshaped& one : comparison.reshaped)
+    result["reshaped"].push_back({{"name", one.name}, {"a", one.a}, {"b", one.b}});
+  for (const ChangedField& one : comparison.changed) {
+    result["changed"].push_back({{"name", one.name},
+                                 {"field", field_kind_name(one.kind)},
+                                 {"differing", one.differing},
+                                 {"max_difference", plain_json(one.max_difference)},
+                                 {"relative_norm", plain_json(one.relative_norm)},
+                                 {"cosine", or_null(one.cosine)}});
+  }
+  for (const ChangedSetting& one : comparison.settings) {
+    Json& entry = result["settings"].emplace_back(Json{{"key", one.key}});
+    if (one.a) entry["a"] = plain_json(*one.a);
+    if (one.b) entry["b"] = plain_json(*one.b);
+  }
+  result["fields_compared"] = comparison.fields_compared;
+  result["metadata_compared"] = comparison.metadata_compared;
+  return json_line(result);
+}
+
+}  // namespace ckpt

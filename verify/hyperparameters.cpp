@@ -1,0 +1,38 @@
+#include "verify/hyperparameters.h"
+
+#include <algorithm>
+
+#include "format/foreign/core/values.h"
+#include "verify/summary.h"
+
+namespace ckpt {
+
+Hyperparameters hyperparameters_of(const Group& group) {
+  Hyperparameters found{lookup(group.options, "lr").number(), lookup(group.options, "eps").number()};
+  const Value::List* pair = foreign::items_of(lookup(group.options, "betas"));
+  const std::optional<double> first = foreign::item(pair, 0).number();
+  const std::optional<double> second = foreign::item(pair, 1).number();
+  if (first && second) {
+    found.betas = {*first, *second, std::min(*first, lookup(group.options, "base_momentum").number().value_or(*first)),
+                   std::max(*first, lookup(group.options, "max_momentum").number().value_or(*first))};
+  }
+  return found;
+}
+
+std::vector<Hyperparameters> hyperparameters_by_storage(const Catalog& catalog) {
+  std::vector<Hyperparameters> by_group;
+  for (const Optimizer& optimizer : catalog.manifest().optimizers) {
+    const std::string& kind = optimizer.class_name;
+    for (const Group& group : optimizer.groups) {
+      by_group.push_back(hyperparameters_of(group));
+      if (!kind.empty() && !kind.ends_with("Adam") && !kind.ends_with("AdamW")) by_group.back().betas.reset();
+    }
+  }
+  std::vector<Hyperparameters> by_storage;
+  for (const std::optional<std::size_t> group : groups_by_storage(catalog)) {
+    by_storage.push_back(group ? by_group[*group] : Hyperparameters());
+  }
+  return by_storage;
+}
+
+}  // namespace ckpt

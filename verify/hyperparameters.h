@@ -1,0 +1,26 @@
+// AdamW's options for each storage, as far as the checkpoint knows them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "format/file/catalog.h"
+
+namespace ckpt {
+
+struct Betas {
+  double first, second;
+  double least_first, most_first;  // the range of `first`, where a scheduler cycles it
+};
+
+struct Hyperparameters {
+  std::optional<double> lr, eps;
+  std::optional<Betas> betas;  // none unless the optimizer is Adam or AdamW, or is of unknown class
+};
+
+[[nodiscard]] Hyperparameters hyperparameters_of(const Group& group);
+
+// By storage, from the group that its moments belong to.
+[[nodiscard]] std::vector<Hyperparameters> hyperparameters_by_storage(const Catalog& catalog);
+
+}  // namespace ckpt

@@ -1,0 +1,16 @@
+// Moments that AdamW cannot have produced. With m = (1 - b1) sum b1^k g_k and v = (1 - b2) sum b2^k g_k^2, and
+// b1^2 < b2, the Cauchy-Schwarz inequality gives, whatever the gradients and the step:
+//
+//   |m| <= (1 - b1) / sqrt((1 - b2)(1 - b1^2 / b2)) x sqrt(v)
+#pragma once
+
+#include "format/file/examine.h"
+
+namespace ckpt {
+
+// Warns with ImpossibleMoments of a piece of a second moment whose first moment, which it reads, breaks the bound. It
+// allows for rounding and underflow in the moments' own dtype, and passes over storages whose betas are unknown.
+// The source must outlive the result.
+[[nodiscard]] HealthCheck moment_check(const Source& source);
+
+}  // namespace ckpt

@@ -1,0 +1,104 @@
+#include "verify/settings.h"
+
+#include <map>
+
+#include "format/foreign/core/values.h"
+
+namespace ckpt {
+namespace {
+
+// The key under which a reader of another format has kept that file's own structure, or nothing.
+std::string_view container_of(const Manifest& manifest) {
+  const auto* map = manifest.metadata.as<Value::Map>();
+  for (const std::string_view key : {"torch", "hf", "safetensors", "dcp", "tree"}) {
+    if (map != nullptr && !map->empty() && foreign::text_of(map->front().key) == key) return key;
+  }
+  return "";
+}
+
+const Value::List* parts_of(const Value& value) {
+  return value.as<Value::Tagged>() != nullptr ? &value.as<Value::Tagged>()->items : foreign::items_of(value);
+}
+
+// Tensors are compared by name, and wherever a tree mentions them is no further difference.
+bool is_structure(const Value* value) {
+  if (value == nullptr || value->as<Value::Ref>() != nullptr) return true;
+  const auto* wrapper = value->as<Value::Tagged>();
+  return wrapper != nullptr && !wrapper->items.empty() && wrapper->items.front().as<Value::Ref>() != nullptr;
+}
+
+class Differ {
+ public:
+  explicit Differ(std::vector<ChangedSetting>& found) : found_(found) {}
+
+  // Null is absent.
+  void values(const std::string& key, const Value* a, const Value* b) {
+    if (is_structure(a) && is_structure(b)) return;
+    if (a != nullptr && b != nullptr) {
+      if (*a == *b) return;
+      if (a->as<Value::Map>() != nullptr && b->as<Value::Map>() != nullptr)
+        return maps(key, *a->as<Value::Map>(), *b->as<Value::Map>());
+      if (parts_of(*a) != nullptr && parts_of(*b) != nullptr && same_tag(*a, *b))
+        return lists(key, *parts_of(*a), *parts_of(*b));
+      if (a->variant().index() != b->variant().index() && a->number() && a->number() == b->number()) return;
+    }
+    found_.push_back(
+        {key, a != nullptr ? std::optional(*a) : std::nullopt, b != nullptr ? std::optional(*b) : std::nullopt});
+  }
+
+  void maps(const std::string& key, const Value::Map& a, const Value::Map& b) {
+    std::map<std::pair<std::string, std::size_t>, std::array<const Value*, 2>> sides;
+    for (const std::size_t side : {0, 1}) {
+      for (const Value::Pair& pair : side == 0 ? a : b) {
+        sides[{foreign::key_text(pair.key), pair.key.variant().index()}].at(side) = &pair.value;
+      }
+    }
+    for (const auto& [word, both] : sides) values(foreign::dotted(key, word.first), both[0], both[1]);
+  }
+
+ private:
+  static bool same_tag(const Value& a, const Value& b) {
+    const auto tag = [](const Value& value) {
+      return value.as<Value::Tagged>() != nullptr ? value.as<Value::Tagged>()->tag : "";
+    };
+    return tag(a) == tag(b);
+  }
+
+  void lists(const std::string& key, const Value::List& a, const Value::List& b) {
+    for (std::size_t index = 0; index < std::max(a.size(), b.size()); ++index) {
+      values(key + "." + std::to_string(index), index < a.size() ? &a[index] : nullptr,
+             index < b.size() ? &b[index] : nullptr);
+    }
+  }
+
+  std::vector<ChangedSetting>& found_;
+};
+
+Value::Map optimizer_settings(const Manifest& manifest) {
+  Value::List groups;
+  Value::List optimizers;
+  for (const Optimizer& optimizer : manifest.optimizers) {
+    Value::Map states;
+    for (const Group& group : optimizer.groups) {
+      groups.emplace_back(group.options);
+      for (const Member& member : group.members) {
+        if (!member.state.empty()) states.push_back({member.name, member.state});
+      }
+    }
+    optimizers.emplace_back(Value::Map{{"class", optimizer.class_name}, {"state", std::move(states)}});
+  }
+  return {{"groups", std::move(groups)}, {"optimizers", std::move(optimizers)}};
+}
+
+}  // namespace
+
+void compare_settings(const Manifest& a, const Manifest& b, Comparison& comparison) {
+  Differ differ(comparison.settings);
+  comparison.metadata_compared = container_of(a) == container_of(b);
+  const std::array steps{a.step ? Value(*a.step) : Value(), b.step ? Value(*b.step) : Value()};
+  if (comparison.metadata_compared || (a.step && b.step)) differ.values("step", &steps[0], &steps[1]);
+  differ.maps("", optimizer_settings(a), optimizer_settings(b));
+  if (comparison.metadata_compared) differ.values("metadata", &a.metadata, &b.metadata);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,30 @@
+// The options of `ckpt edit` (docs/recipes.md). Each changes a draft, and returns the names of what it changed. One
+// that changes nothing is refused with BadUsage.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tools/edit/names.h"
+
+namespace ckpt::edit {
+
+using Touched = Result<std::vector<std::string>>;
+
+struct Operation {
+  const char* name;
+  const char* value_name;  // empty if it takes none
+  const char* help;
+  Touched (*apply)(Draft& draft, const std::string& argument);
+};
+
+[[nodiscard]] std::span<const Operation> operations();
+
+// Whether a slot is an average of gradients, which may start again from zero, unlike master weights.
+[[nodiscard]] bool is_average(const Slot& slot);
+
+// Zeroes the moments, the averages and the step of the weights with these names.
+void reset_state(Draft& draft, const NameSet& names);
+
+}  // namespace ckpt::edit

@@ -1,0 +1,151 @@
+#include "tools/edit/names.h"
+
+#include <algorithm>
+
+#include "format/foreign/core/values.h"
+#include "format/foreign/torch/tree.h"
+
+namespace ckpt::edit {
+namespace {
+
+using Doomed = std::function<bool(const Value&)>;
+
+Value::List* items_in(Value& value) {
+  if (auto* tuple = value.as<Value::Tuple>()) return &tuple->items;
+  if (auto* tagged = value.as<Value::Tagged>()) return &tagged->items;
+  return value.as<Value::List>();
+}
+
+void prune(Value& value, const Doomed& doomed);
+
+void prune(Value::Map& map, const Doomed& doomed) {
+  // A file of a folder goes with all that it held.
+  std::erase_if(map,
+                [&](const Value::Pair& pair) { return doomed(pair.value) || doomed(pair.value[foreign::kTorchKey]); });
+  for (Value::Pair& pair : map) prune(pair.value, doomed);
+}
+
+// In a sequence a null takes its place, so that the other items keep theirs.
+void prune(Value& value, const Doomed& doomed) {
+  if (doomed(value)) value = Value();
+  if (auto* map = value.as<Value::Map>()) prune(*map, doomed);
+  if (Value::List* items = items_in(value)) {
+    for (Value& item : *items) prune(item, doomed);
+  }
+}
+
+template <class Visit>
+void for_each_tree(Manifest& manifest, const Visit& visit) {
+  visit(manifest.metadata);
+  for (Optimizer& optimizer : manifest.optimizers) {
+    for (Group& group : optimizer.groups) {
+      visit(group.options);
+      for (Member& member : group.members) visit(member.state);
+    }
+  }
+}
+
+class Renamer {
+ public:
+  explicit Renamer(const std::map<std::string, std::string>& new_names) : new_names_(new_names) {}
+
+  void operator()(std::string& name) const {
+    if (const auto found = new_names_.find(name); found != new_names_.end()) name = found->second;
+  }
+
+  void operator()(Value::Map& map) const {
+    for (Value::Pair& pair : map) {
+      if (auto* key = pair.key.as<std::string>()) (*this)(*key);
+      (*this)(pair.value);
+    }
+  }
+
+  void operator()(Value& value) const {
+    if (auto* ref = value.as<Value::Ref>()) (*this)(ref->name);
+    if (auto* map = value.as<Value::Map>()) (*this)(*map);
+    if (Value::List* items = items_in(value)) std::ranges::for_each(*items, *this);
+  }
+
+  void optimizer_state(Draft& draft) const {
+    for (Part& part : draft.parts) {
+      if (part.storage.slot) (*this)(part.storage.slot->owner);
+    }
+    for (Optimizer& optimizer : draft.manifest.optimizers) {
+      for (Group& group : optimizer.groups) {
+        for (Member& member : group.members) (*this)(member.name);
+      }
+    }
+  }
+
+ private:
+  const std::map<std::string, std::string>& new_names_;
+};
+
+// Takes the names from a tensor, and returns whether it has any left. Its first is the heir of those it lost.
+template <class Tensor>
+bool survives(Tensor& tensor, const NameSet& names, std::map<std::string, std::string>& heirs) {
+  const std::vector<std::string> before = names_of(tensor);
+  std::vector<std::string> left = before;
+  std::erase_if(left, [&](const std::string& name) { return names.contains(name); });
+  if (left.empty()) return false;
+  for (const std::string& name : before) {
+    if (names.contains(name)) heirs[name] = left.front();
+  }
+  tensor.name = left.front();
+  tensor.aliases.assign(left.begin() + 1, left.end());
+  return true;
+}
+
+}  // namespace
+
+void rename_all(Draft& draft, const std::map<std::string, std::string>& new_names) {
+  const Renamer rename(new_names);
+  const auto rename_tensor = [&](auto& tensor) {
+    rename(tensor.name);
+    std::ranges::for_each(tensor.aliases, rename);
+  };
+  for (Part& part : draft.parts) rename_tensor(part.storage);
+  std::ranges::for_each(draft.manifest.omitted, rename_tensor);
+  rename.optimizer_state(draft);
+  for_each_tree(draft.manifest, rename);
+}
+
+void remove_names(Draft& draft, NameSet names) {
+  std::map<std::string, std::string> heirs;
+  NameSet dead;
+  const auto note_death = [&](auto& tensor) {
+    if (!survives(tensor, names, heirs)) std::ranges::copy(names_of(tensor), std::inserter(dead, dead.end()));
+  };
+  for (Part& part : draft.parts) note_death(part.storage);
+  std::ranges::for_each(draft.manifest.omitted, note_death);
+  Renamer(heirs).optimizer_state(draft);
+  for (const Part& part : draft.parts) {
+    if (!part.storage.slot || !dead.contains(part.storage.slot->owner)) continue;
+    for (const std::string& name : names_of(part.storage)) names.insert(*dead.insert(name).first);
+  }
+
+  std::erase_if(draft.parts, [&](const Part& part) { return dead.contains(part.storage.name); });
+  std::erase_if(draft.manifest.omitted, [&](const Omitted& omitted) { return dead.contains(omitted.name); });
+  for (Optimizer& optimizer : draft.manifest.optimizers) {
+    for (Group& group : optimizer.groups)
+      std::erase_if(group.members, [&](const Member& member) { return dead.contains(member.name); });
+  }
+  const Doomed doomed = [&](const Value& value) {
+    const auto* wrapper = value.as<Value::Tagged>();
+    const auto* ref = (wrapper != nullptr ? foreign::item(&wrapper->items, 0) : value).as<Value::Ref>();
+    return ref != nullptr && names.contains(ref->name);
+  };
+  for_each_tree(draft.manifest, [&](auto& tree) { prune(tree, doomed); });
+}
+
+void remove_optimizers(Draft& draft) {
+  draft.manifest.optimizers.clear();
+  const auto is_optimizer = [](const Value& value) { return foreign::tagged(value, "optimizer") != nullptr; };
+  prune(draft.manifest.metadata, [&](const Value& value) {
+    const Value::List* items = foreign::items_of(value);
+    return is_optimizer(value) || (items != nullptr && !items->empty() && std::ranges::all_of(*items, is_optimizer));
+  });
+  if (auto* map = draft.manifest.metadata.as<Value::Map>()) foreign::take(*map, "optimizer_state");
+}
+
+}  // namespace ckpt::edit

@@ -1,0 +1,75 @@
+#include "tools/edit/options.h"
+
+#include <algorithm>
+#include <boost/algorithm/string/classification.hpp>
+#include <boost/algorithm/string/split.hpp>
+#include <boost/algorithm/string/trim.hpp>
+#include <charconv>
+#include <cmath>
+
+#include "format/foreign/core/values.h"
+
+namespace ckpt::edit {
+namespace {
+
+// Every number among an optimizer's options is a rate, a size or a decay.
+Result<Value> parse_number(const std::string& text) {
+  double number = 0;
+  const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size() || !std::isfinite(number) || number < 0) {
+    return fail(Code::BadUsage, "\"{}\" is not a finite number from 0 on.", text);
+  }
+  return number;
+}
+
+Result<Value> parse_like(const Value& old, std::string_view key, const std::string& text) {
+  if (const Value::List* items = foreign::items_of(old)) {
+    std::vector<std::string> words;
+    boost::split(words, text, [](char byte) { return byte == ','; });
+    if (words.size() != items->size())
+      return fail(Code::BadUsage, "it needs {} numbers with commas between.", items->size());
+    Value::List numbers;
+    for (const std::string& word : words) {
+      numbers.push_back(CKPT_TRY(parse_number(boost::trim_copy_if(word, boost::is_any_of(" ()[]")))));
+      if (key == "betas" && numbers.back().number() >= 1) return fail(Code::BadUsage, "a beta must be below 1.");
+    }
+    return old.as<Value::Tuple>() != nullptr ? Value(Value::Tuple{std::move(numbers)}) : Value(std::move(numbers));
+  }
+  // It has state of its own, which the checkpoint would then lack or have to spare.
+  if (key == "amsgrad") return fail(Code::Unsupported, "amsgrad cannot be switched in the middle of a run.");
+  if (old.as<bool>() == nullptr && !old.is_null())
+    return old.as<std::string>() != nullptr ? Value(text) : parse_number(text);
+  if (text != "true" && text != "false") return fail(Code::BadUsage, "it needs true or false.");
+  return text == "true";
+}
+
+}  // namespace
+
+Touched set_option(Draft& draft, const std::string& argument) {
+  const std::size_t equals = argument.find('=');
+  if (equals == std::string::npos) return fail(Code::BadUsage, "it needs KEY=VALUE, such as lr=1e-4.");
+  std::string key = argument.substr(0, equals);
+  const std::optional<std::uint64_t> only = parse_count(std::string_view(key).substr(0, key.find('.')));
+  if (only) key.erase(0, key.find('.') + 1);
+  std::ranges::replace(key, '-', '_');
+
+  std::vector<std::string> changed;
+  NameSet replaced_tensors;
+  std::uint64_t number = 0;
+  for (Optimizer& optimizer : draft.manifest.optimizers) {
+    for (Group& group : optimizer.groups) {
+      Value* option = foreign::find(group.options, key);
+      if (option != nullptr && only.value_or(number) == number) {
+        if (const auto* ref = option->as<Value::Ref>()) replaced_tensors.insert(ref->name);
+        *option = CKPT_TRY(parse_like(*option, key, argument.substr(equals + 1)));
+        changed.push_back(fmt::format("groups.{}.{}", number, key));
+      }
+      ++number;
+    }
+  }
+  if (changed.empty()) return fail(Code::BadUsage, "no such group has the option {}. `ckpt inspect` lists them.", key);
+  remove_names(draft, replaced_tensors);
+  return changed;
+}
+
+}  // namespace ckpt::edit

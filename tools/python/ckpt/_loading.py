@@ -14,9 +14,7 @@ from ckpt._manifest import DATA, FIRST_MOMENT, Member, Omitted, Optimizer, Stora
 from ckpt._model import ModelView, Weight, match_names
 from ckpt._optimizer import MOMENTS, NOT_OPTIONS, OptimizerView
 from ckpt._tensors import DTYPE_NAMES, TORCH_DTYPES, allocate, digest_of, fill
-from ckpt._tree import Unpacker, references
-
-OWN_METADATA = ("extra", "objects", "ranks", "module_state", "optimizer_state")
+from ckpt._tree import Unpacker
 
 
 @dataclass
@@ -84,16 +82,8 @@ class Load:
 
     def weight_names(self) -> list[str]:
         """The names of all that is stored for the model itself."""
-        trees = [self.metadata.get(key) for key in OWN_METADATA]
-        for group in (group for optimizer in self.manifest.optimizers for group in optimizer.groups):
-            trees += [group.options, *(member.state for member in group.members)]
-        # In another program's file, whatever is not a weight is `state` that only the metadata knows of.
-        elsewhere = set(references(trees))
-        return [
-            name
-            for name, stored in self._tensors.items()
-            if name not in elsewhere and not (isinstance(stored, Storage) and (stored.slot or stored.attachment))
-        ]
+        tensors: list[Storage | Omitted] = [self.manifest.storages[i] for i in self.checkpoint.model_storages()]
+        return [name for stored in (*tensors, *self.manifest.omitted) for name in (stored.name, *stored.aliases)]
 
     def bind_weights(self, weights: list[Weight]) -> None:
         stored_names = self.weight_names()
@@ -184,13 +174,20 @@ class Load:
                     origin, member = places.pop(name)
                     origins.add(origin)
                     state = self._state(weight, state, number, member, name in owned)
-                elif name:
+                elif name and weight.tensor.requires_grad:
                     self.mismatches.lacks(f"{view.name}.{weight.names[0]}")
                 if state:
                     whole["state"][position] = states[weight.tensor] = state
             self._bind_options(view, stored, place, origins, group)
         for name in places.keys() & self._bound.values():
-            self.mismatches.surplus(f"{view.name}.{name}")
+            # Whether a frozen weight without any state is listed makes no difference.
+            stored_weight = self._tensors[name]
+            if (
+                getattr(stored_weight, "requires_grad", False)
+                or getattr(stored_weight, "step", None) is not None
+                or (number, name) in self._slots
+            ):
+                self.mismatches.surplus(f"{view.name}.{name}")
         self.finishers.append(lambda: _restore(view.optimizer, whole, states))
 
     def _bind_options(

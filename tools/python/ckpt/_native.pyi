@@ -18,6 +18,8 @@ class Checkpoint:
     @property
     def format(self) -> str: ...
     def manifest(self) -> Manifest: ...
+    def model_storages(self) -> list[int]:
+        """The numbers of its weights and buffers."""
     def check_paired(self) -> None:
         """Raises unless its optimizer state is bound to its weights."""
     def verify(self) -> None:

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "format/file/writer.h"
+#include "format/foreign/contents.h"
 #include "format/open.h"
 #include "tools/python/native/bridge.h"
 #include "tools/python/native/convert.h"
@@ -86,6 +87,7 @@ void bind_checkpoint(nb::module_& module) {
       .def("manifest", [](const Checkpoint& self) { return manifest_to(self.source->catalog().manifest()); })
       .def("check_paired",
            [](const Checkpoint& self) { or_raise(at(self.source->path(), self.source->check_paired())); })
+      .def("model_storages", [](const Checkpoint& self) { return foreign::contents_of(self.source->catalog()).model; })
       .def("verify", verify)
       .def("read", read)
       .def("read_part", read_part)

@@ -5,19 +5,15 @@
 
 namespace ckpt::fuzz {
 
-// The trainer writes its flags only once it has chosen the sizes that were left open.
-TrainFlags settled() {
-  return {.train = {"a*.bin", "b.txt"}, .tokenizer = "t.bin", .context = 8, .vocab = 257, .seq = 8};
-}
-
 std::vector<std::string> seeds() {
-  return {encode_flags(settled()), R"({"lr":1e-3,"val":"v","no_shuffle":true})", R"({"save_buffer":"512M"})"};
+  return {encode_flags({.train = {"a*.bin", "b.txt"}, .tokenizer = "t.bin", .save_buffer = "1.5GiB"}),
+          R"({"lr":1e-3,"val":"v","no_shuffle":true})", R"({"save_buffer":"512M"})"};
 }
 
 void try_input(std::string_view input) {
   const Result<FlagValues> values = decode_flags(input);
   if (!accepted(values)) return;
-  TrainFlags flags = settled();
+  TrainFlags flags;
   require(apply_flags(*values, flags).has_value(), "flags that were read can be applied");
   const std::string text = encode_flags(flags);
   TrainFlags again;

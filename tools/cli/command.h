@@ -14,9 +14,10 @@ namespace ckpt::cli {
 struct Argument {
   std::string name;
   std::string help;
-  std::function<Status(const std::string&)> take;  // once for each value; a flag without a value is given ""
-  std::string value_name;                          // "N"; empty for a flag without a value
-  bool required = false;                           // a positional argument always is
+  std::function<Status(const std::string&)>
+      take;                // for each value, in the order typed; a flag without a value is given ""
+  std::string value_name;  // "N"; empty for a flag without a value
+  bool required = false;   // a positional argument always is
   bool many = false;
   std::string group = "Options";
 };
@@ -45,10 +46,15 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> cat_command();
 [[nodiscard]] std::unique_ptr<Command> convert_command();
+[[nodiscard]] std::unique_ptr<Command> diff_command();
+[[nodiscard]] std::unique_ptr<Command> edit_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
 [[nodiscard]] std::unique_ptr<Command> latest_command();
 [[nodiscard]] std::unique_ptr<Command> layout_command();
+[[nodiscard]] std::unique_ptr<Command> repair_command();
+[[nodiscard]] std::unique_ptr<Command> report_command();
 [[nodiscard]] std::unique_ptr<Command> rollback_command();
+[[nodiscard]] std::unique_ptr<Command> stats_command();
 [[nodiscard]] std::unique_ptr<Command> train_command();
 [[nodiscard]] std::unique_ptr<Command> validate_command();
 

@@ -4,7 +4,6 @@
 
 #include "format/foreign/contents.h"
 #include "format/foreign/gguf.h"
-#include "format/json.h"
 #include "tools/cli/command.h"
 #include "tools/cli/fold.h"
 #include "tools/cli/output.h"
@@ -14,12 +13,6 @@ namespace ckpt::cli {
 namespace {
 
 using Rows = std::vector<std::vector<std::string>>;
-
-std::string brief(const Value& value) {
-  constexpr std::size_t kLongest = 200;
-  const std::string text = json_line(plain_json(value));
-  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
-}
 
 void print_totals(const Source& source) {
   const Catalog& catalog = source.catalog();

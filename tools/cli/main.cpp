@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <map>
 #include <new>
 
 #include "tools/cli/command.h"
@@ -19,7 +20,7 @@ Examples:
 struct Entry {
   std::unique_ptr<Command> command;
   CLI::App* parser = nullptr;
-  std::vector<std::pair<Argument, CLI::Option*>> arguments;
+  std::map<const CLI::Option*, Argument> arguments;
 };
 
 CLI::Option* declare(CLI::App& parser, const Argument& argument) {
@@ -39,14 +40,15 @@ Entry add_command(CLI::App& app, std::unique_ptr<Command> command) {
   Entry entry{std::move(command), app.add_subcommand(help.name, help.summary)->footer("Examples:\n" + help.examples)};
   entry.parser->group("Commands");
   for (const Argument& argument : entry.command->arguments()) {
-    entry.arguments.emplace_back(argument, declare(*entry.parser, argument));
+    entry.arguments.emplace(declare(*entry.parser, argument), argument);
   }
   return entry;
 }
 
 Result<int> run_command(const Entry& entry) {
-  for (const auto& [argument, option] : entry.arguments) {
-    for (const std::string& value : option->results()) CKPT_TRY(argument.take(value));
+  std::map<const CLI::Option*, std::size_t> taken;
+  for (const CLI::Option* option : entry.parser->parse_order()) {
+    CKPT_TRY(entry.arguments.at(option).take(option->results().at(taken[option]++)));
   }
   const int exit_code = CKPT_TRY(entry.command->run());
   CKPT_TRY(finish_output());
@@ -63,6 +65,11 @@ Result<int> dispatch(int argc, char** argv) {
            validate_command,
            cat_command,
            convert_command,
+           diff_command,
+           stats_command,
+           edit_command,
+           repair_command,
+           report_command,
            latest_command,
            rollback_command,
            layout_command,

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <system_error>
 
+#include "format/json.h"
 #include "verify/health.h"
 
 namespace ckpt::cli {
@@ -56,6 +57,19 @@ void print_table(const std::vector<std::vector<std::string>>& rows, std::string_
     }
     print(line.substr(0, line.find_last_not_of(' ') + 1));
   }
+}
+
+std::string brief(const Value& value) {
+  constexpr std::size_t kLongest = 200;
+  const std::string text = json_line(plain_json(value));
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+Result<std::unique_ptr<Source>> open_whole(const Path& path, const OpenOptions& options) {
+  std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), path, options));
+  CKPT_TRY(source->check_index());
+  for (Error& problem : source->check_rest(options.work)) return Failure(std::move(problem));
+  return source;
 }
 
 OpenOptions open_options(unsigned threads) {

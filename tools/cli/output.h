@@ -21,6 +21,12 @@ void remark(std::string_view line);
 // Rows of cells in columns, the first row being the heading. `right` has an 'r' for each column that is right-aligned.
 void print_table(const std::vector<std::vector<std::string>>& rows, std::string_view right);
 
+// As JSON, cut short if it is long.
+[[nodiscard]] std::string brief(const Value& value);
+
+// For a command that goes on to read the fields: it also fails at any damage that reading them would not show.
+[[nodiscard]] Result<std::unique_ptr<Source>> open_whole(const Path& path, const OpenOptions& options);
+
 // How every command opens a PATH: with the health check, and a remark for each step that is passed over.
 [[nodiscard]] OpenOptions open_options(unsigned threads = available_threads());
 

@@ -16,14 +16,14 @@ void print_findings(const std::string& path, const std::vector<Error>& findings,
   if (findings.size() > kMostShown) print(say("... and {} more; --json lists all.", findings.size() - kMostShown));
 }
 
-void print_report(const Report& report) {
+void print_report(const Report& report, bool strict) {
   if (report.ok()) {
     print(say("{}: ok: {}, healthy ({} fields, {})", report.path,
               report.integrity == Integrity::verified ? "verified" : "unchecked, since it has no checksums",
               with_commas(report.fields), human_bytes(report.payload_bytes)));
   }
   print_findings(report.path, report.problems, "");
-  print_findings(report.path, report.warnings, "Warning: ");
+  if (!strict) print_findings(report.path, report.warnings, "Warning: ");
   const auto in_one_field = [](const Error& problem) { return problem.code == Code::DigestMismatch; };
   if (!report.ok() && std::ranges::all_of(report.problems, in_one_field)) {
     print(say("The other {} fields are intact.", with_commas(report.fields - report.problems.size())));
@@ -40,7 +40,8 @@ class ValidateCommand final : public Command {
 
   std::vector<Argument> arguments() override {
     return {positionals("PATH", paths_, "Checkpoints or run folders"),
-            flag("--json", json_, "Print a line of JSON for each checkpoint"), threads_option(threads_)};
+            flag("--json", json_, "Print a line of JSON for each checkpoint"),
+            flag("--strict", strict_, "Fail at a warning too"), threads_option(threads_)};
   }
 
   Result<int> run() override {
@@ -49,10 +50,12 @@ class ValidateCommand final : public Command {
       std::optional<std::uint64_t> usable;  // a run's reports come oldest first
       bool blocked = false;                 // by a newer step that cannot be read
       int worst = 0;
-      CKPT_TRY(validate_path(posix_file_system(), path, open_options(threads_), [&](const Report& report) {
-        json_ ? print(report_json(report)) : print_report(report);
+      CKPT_TRY(validate_path(posix_file_system(), path, open_options(threads_), [&](Report report) {
         if (report.ok()) usable = report.step;
         blocked = !report.ok() && (blocked || report.exit_code() == static_cast<int>(Fault::system));
+        // A resume does not mind warnings, so it is judged before they count.
+        if (strict_) report.problems.insert(report.problems.end(), report.warnings.begin(), report.warnings.end());
+        json_ ? print(report_json(report)) : print_report(report, strict_);
         worst = std::max(worst, report.exit_code());
       }));
       if (!json_ && worst != 0 && usable && !blocked) {
@@ -66,6 +69,7 @@ class ValidateCommand final : public Command {
  private:
   std::vector<std::string> paths_;
   bool json_ = false;
+  bool strict_ = false;
   unsigned threads_ = available_threads();
 };
 

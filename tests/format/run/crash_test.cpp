@@ -14,9 +14,6 @@ std::uint64_t seed() {
   return parse_count(text != nullptr ? text : "").value_or(1);
 }
 
-// Sanitizers are many times slower, and need only reach each path: they get one in so many of the trials.
-const int kThinning = std::getenv("CKPT_SANITIZED") != nullptr ? 16 : 1;
-
 // The events and the insides of temporaries are left out, so that what no reader looks at makes no state distinct.
 std::size_t state_hash(const Disk& disk) {
   std::string text;
@@ -73,8 +70,6 @@ class Explorer {
   std::unordered_set<std::size_t> states;
   Dice dice{seed()};
 
-  bool thinned_out() { return kThinning > 1 && dice.below(kThinning) != 0; }
-
   // Cuts the power after each operation.
   void crash(const Scenario& scenario, int cuts) {
     for (const World& moment : moments(scenario.start, scenario.script, scenario.trouble)) cut_power(moment, cuts);
@@ -83,7 +78,6 @@ class Explorer {
   // After each operation, kills the process, or cuts the power; then cuts the power after each operation of the next.
   void crash_twice(const Scenario& scenario, int cuts, bool kill) {
     for (World& moment : moments(scenario.start, scenario.script, scenario.trouble)) {
-      if (thinned_out()) continue;
       if (!kill) moment.disk = moment.disk.after_power_cut(dice);
       for (const World& later : moments(moment, scenario.restart, {})) cut_power(later, cuts);
     }
@@ -148,15 +142,14 @@ TEST_CASE("no power cut, alone or after another crash, breaks a promise") {
   Explorer explorer;
   for (const Scenario& scenario : all_scenarios()) {
     INFO(scenario.name);
-    CHECK(broken_by([&] { explorer.crash(scenario, 64 / kThinning); }) == "");
+    CHECK(broken_by([&] { explorer.crash(scenario, 60); }) == "");
     CHECK(broken_by([&] { explorer.crash_twice(scenario, 2, true); }) == "");
     CHECK(broken_by([&] { explorer.crash_twice(scenario, 1, false); }) == "");
   }
   const std::size_t scripted = explorer.states.size();
-  for (int history = 0; history < 80 / kThinning; ++history)
-    REQUIRE(broken_by([&] { explorer.wander(history % 4); }) == "");
+  for (int history = 0; history < 80; ++history) REQUIRE(broken_by([&] { explorer.wander(history % 4); }) == "");
   std::cout << explorer.states.size() << " distinct states after a power cut, " << scripted << " of them scripted\n";
-  CHECK((kThinning > 1 || explorer.states.size() >= 10'000));
+  CHECK(explorer.states.size() >= 10'000);
 }
 
 std::vector<Trouble> troubles_of(const std::string& call, int number) {
@@ -196,7 +189,6 @@ TEST_CASE("no failed call, alone or before a power cut, breaks a promise") {
     for (const auto& kind : undisturbed.calls) {
       for (int number = 0; number < kind.second; ++number) {
         for (const Trouble& trouble : troubles_of(kind.first, number)) {
-          if (explorer.thinned_out()) continue;
           INFO(say("{}: {} number {}, {} times", scenario.name, trouble.call, number, trouble.times));
           REQUIRE(broken_by([&] { suffer(explorer, scenario, trouble); }) == "");
           ++trials;
@@ -212,7 +204,7 @@ TEST_CASE("crashes without end do not fill the disk") {
   Dice dice(seed());
   World world{.promises = {.keep = kKeep}};
   CHECK(broken_by([&] {
-          for (int crash = 0; crash < 1000 / kThinning; ++crash) {
+          for (int crash = 0; crash < 1000; ++crash) {
             Process process(world);
             std::vector<World> moments = play(process, go_on);
             world = std::move(moments[dice.below(moments.size())]);
@@ -223,7 +215,7 @@ TEST_CASE("crashes without end do not fill the disk") {
             require(std::ranges::count_if(world.disk.contents(), is_large) <= int{kKeep + 2}, "the disk does not fill");
           }
         }) == "");
-  CHECK(world.promises.resumable.front().step > 100 / kThinning);
+  CHECK(world.promises.resumable.front().step > 100);
 }
 
 std::string broken_without(const std::string& sync, const std::vector<Scenario>& scenarios) {
@@ -246,7 +238,7 @@ std::set<std::string> syncs_of(const Scenario& scenario) {
 }
 
 // Syncs are told apart by their action, their path and the change before them, so one call site may count as several.
-TEST_CASE("leaving out any one sync breaks a promise" * doctest::skip(kThinning > 1)) {
+TEST_CASE("leaving out any one sync breaks a promise") {
   std::map<std::string, std::vector<Scenario>> users;
   for (const Scenario& scenario : all_scenarios()) {
     for (const std::string& sync : syncs_of(scenario)) users[sync].push_back(scenario);

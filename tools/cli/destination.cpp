@@ -1,0 +1,83 @@
+#include "tools/cli/destination.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "tools/cli/output.h"
+
+namespace ckpt::cli {
+namespace {
+
+volatile std::sig_atomic_t caught_signal = 0;
+
+// An interrupted conversion removes its temporary files.
+Work until_signal(unsigned threads) {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int number) { caught_signal = number; });
+  return {threads,
+          [] { return caught_signal != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }};
+}
+
+bool is_within(const Path& inner, const Path& outer) {
+  std::error_code ignored;
+  const Path real_inner = std::filesystem::canonical(inner, ignored);
+  const Path real_outer = std::filesystem::canonical(outer, ignored);
+  return !real_outer.empty() && std::ranges::mismatch(real_outer, real_inner).in1 == real_outer.end();
+}
+
+}  // namespace
+
+std::vector<Argument> Rewrite::arguments(std::vector<Argument> own) {
+  own.insert(own.begin(), {positional("SRC", source_, "A checkpoint in any format, or a run folder"),
+                           positional("DST", destination_, "The file or folder to make")});
+  own.insert(
+      own.end(),
+      {option("--to", "FORMAT", target_, "ckpt, safetensors, torch, hf or llmc; by default as DST ends, else ckpt"),
+       option("--param-names", "FILE", names_, "The names of an optimizer's parameters in its order, one a line"),
+       flag("--allow-lossy", how_.allow_lossy, "Write even what DST's format cannot hold whole"),
+       flag("--force", how_.replace, "Replace DST if it exists"), threads_option(threads_)});
+  return own;
+}
+
+Result<foreign::Target> Rewrite::target() const {
+  const Path extension = Path(destination_).extension();
+  if (target_.empty() && extension == ".gguf") return fail(Code::BadUsage, "GGUF can be read, but not written.");
+  const foreign::Target implied = foreign::target_for(destination_);
+  if (target_.empty() && extension == ".bin" && implied == foreign::Target::ckpt) {
+    return fail(Code::BadUsage, "both PyTorch and llm.c use .bin. Say which with --to torch or --to llmc.");
+  }
+  const std::optional<foreign::Target> chosen = target_.empty() ? implied : foreign::parse_target(target_);
+  if (!chosen) return fail(Code::BadUsage, "--to is ckpt, safetensors, torch, hf or llmc, not \"{}\".", target_);
+  return *chosen;
+}
+
+Result<OpenOptions> Rewrite::options() const {
+  OpenOptions options = open_options(threads_);
+  if (!names_.empty()) options.param_names = CKPT_TRY(foreign::read_param_names(posix_file_system(), names_));
+  return options;
+}
+
+Status Rewrite::spare(const Path& input) const {
+  if (!is_within(destination_, input)) return {};
+  return at(destination_, fail(Code::BadUsage, "this is an input, and inputs are never changed. Choose another DST."));
+}
+
+Result<int> Rewrite::write(const Source& source) {
+  FileSystem& fs = posix_file_system();
+  if (how_.replace && fs.entry(destination_) == Entry::folder &&
+      (is_within(source_, destination_) || is_within(".", destination_))) {
+    return at(destination_, fail(Code::BadUsage, "replacing this folder would delete SRC or the working folder."));
+  }
+  how_.target = CKPT_TRY(target());
+  how_.work = until_signal(threads_);
+  const Result<std::vector<std::string>> losses = foreign::convert(fs, source, destination_, how_);
+  if (!losses && caught_signal != 0) return 128 + caught_signal;
+  for (const std::string& loss : CKPT_TRY(losses)) remark("Left out: " + loss + ".");
+  return 0;
+}
+
+void remark_on_pairing(const Source& source) {
+  if (source.pairing() != Pairing::inferred) return;
+  remark("The optimizer state was paired by its shapes, taking each group to be in model order.");
+}
+
+}  // namespace ckpt::cli

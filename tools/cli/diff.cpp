@@ -1,0 +1,104 @@
+#include <charconv>
+#include <cmath>
+
+#include "tools/cli/command.h"
+#include "tools/cli/output.h"
+#include "verify/comparison.h"
+
+namespace ckpt::cli {
+namespace {
+
+constexpr std::size_t kMostShown = 40;
+
+Argument tolerance(const std::string& name, double& target, std::string help) {
+  const auto take = [name, &target](const std::string& text) -> Status {
+    const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), target);
+    if (parsed.ec == std::errc() && parsed.ptr == text.data() + text.size() && std::isfinite(target) && target >= 0)
+      return {};
+    return fail(Code::BadUsage, "{} needs a finite number from 0 on, not \"{}\".", name, text);
+  };
+  return {name, std::move(help), take, "X"};
+}
+
+template <class Item, class Cells>
+void print_section(std::vector<std::string> heading, std::string_view right, const std::vector<Item>& items, bool all,
+                   const Cells& cells) {
+  if (items.empty()) return;
+  const std::size_t shown = all ? items.size() : std::min(items.size(), kMostShown);
+  std::vector<std::vector<std::string>> rows{std::move(heading)};
+  for (std::size_t index = 0; index < shown; ++index) rows.push_back(cells(items[index]));
+  print_table(rows, right);
+  if (shown < items.size()) print(say("... and {} more; --all shows them.", items.size() - shown));
+  print("");
+}
+
+void print_comparison(const Comparison& found, bool all) {
+  using Cells = std::vector<std::string>;
+  const auto name_alone = [](const std::string& name) { return Cells{printable(name)}; };
+  const auto side = [](const std::optional<Value>& value) { return value ? brief(*value) : "absent"; };
+  print_section({"only in A"}, "l", found.removed, all, name_alone);
+  print_section({"only in B"}, "l", found.added, all, name_alone);
+  print_section({"reshaped", "A", "B"}, "lll", found.reshaped, all, [](const Reshaped& one) {
+    return Cells{printable(one.name), shape_text(one.a), shape_text(one.b)};
+  });
+  print_section({"changed", "field", "relative norm", "largest", "cosine", "differing"}, "llrrrr", found.changed, all,
+                [](const ChangedField& one) {
+                  return Cells{printable(one.name),
+                               std::string(field_kind_name(one.kind)),
+                               say("{:.3g}", one.relative_norm),
+                               say("{:.3g}", one.max_difference),
+                               one.cosine ? say("{:.6f}", *one.cosine) : "-",
+                               say("{} of {}", with_commas(one.differing), with_commas(one.numbers))};
+                });
+  print_section({"setting", "A", "B"}, "lll", found.settings, all, [&](const ChangedSetting& one) {
+    return Cells{printable(one.key), side(one.a), side(one.b)};
+  });
+  print(say("{}: {} of the {} fields that both have differ{}.", found.equal() ? "Equal" : "Different",
+            with_commas(found.changed.size()), with_commas(found.fields_compared),
+            found.metadata_compared ? "" : "; the metadata was not compared"));
+}
+
+class DiffCommand final : public Command {
+ public:
+  [[nodiscard]] Help help() const override {
+    return {"diff", "Compare two checkpoints by name, in any formats; exit 1 if they differ",
+            "  ckpt diff run/step_00000100.ckpt run/step_00000200.ckpt\n"
+            "  ckpt diff model.pt model.safetensors --only 'h.0.*' --rtol 1e-2"};
+  }
+
+  std::vector<Argument> arguments() override {
+    const auto add_pattern = [this](const std::string& pattern) {
+      options_.only.push_back(pattern);
+      return Status();
+    };
+    return {positional("A", paths_[0], "A checkpoint or a run folder"),
+            positional("B", paths_[1], "Another"),
+            tolerance("--atol", options_.atol, "Elements differ if |a - b| > atol + rtol x |b|"),
+            tolerance("--rtol", options_.rtol, "With either tolerance, another dtype is no difference"),
+            {"--only", "Compare just the storages that match; may be repeated", add_pattern, "GLOB"},
+            flag("--all", all_, "Show every difference"),
+            flag("--json", json_, "Print everything as JSON"),
+            threads_option(threads_)};
+  }
+
+  Result<int> run() override {
+    const std::unique_ptr<Source> a = CKPT_TRY(open_whole(paths_[0], open_options(threads_)));
+    const std::unique_ptr<Source> b = CKPT_TRY(open_whole(paths_[1], open_options(threads_)));
+    const Comparison found = CKPT_TRY(compare(*a, *b, options_, {.threads = threads_}));
+    json_ ? print(comparison_json(found)) : print_comparison(found, all_);
+    return found.equal() ? 0 : static_cast<int>(Fault::rejected);
+  }
+
+ private:
+  std::array<std::string, 2> paths_;
+  CompareOptions options_;
+  bool all_ = false;
+  bool json_ = false;
+  unsigned threads_ = available_threads();
+};
+
+}  // namespace
+
+std::unique_ptr<Command> diff_command() { return std::make_unique<DiffCommand>(); }
+
+}  // namespace ckpt::cli

@@ -158,3 +158,18 @@ def test_a_loader_goes_on_from_anywhere_in_any_epoch(tmp_path, workers, own_gene
     assert seen["resumed"] == seen["calm"][done:]
     with ckpt.Run(tmp_path) as run, pytest.raises(ckpt.Error, match="batch_size"):
         run.resume(model, loader=batches(size=2))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_run_on_cuda_saves_what_its_stream_has_yet_to_compute_and_keeps_its_generator(tmp_path):
+    model, loaded = (torch.nn.Linear(4096, 4096, device="cuda").requires_grad_(False) for _ in range(2))
+    with ckpt.Run(tmp_path) as run, torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(50):
+            model.weight.copy_((model.weight @ model.weight).sin() + torch.rand_like(model.weight))
+        run.save(1, model)
+        expected = model.weight.clone(), torch.rand(9, device="cuda")
+        model.weight.zero_()
+    torch.cuda.synchronize()
+    with ckpt.Run(tmp_path) as run:
+        run.resume(loaded)
+    assert_same((loaded.weight.data, torch.rand(9, device="cuda")), expected)

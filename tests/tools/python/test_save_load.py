@@ -163,10 +163,11 @@ def test_a_tree_comes_back_with_its_types(path):
 
 
 def test_a_dict_is_filled_in_place(path):
-    ckpt.save(path, {"net": {"w": torch.arange(3.0)}, "epoch": 3})
+    ckpt.save(path, {"net": {"w": torch.arange(3.0)}, "seen": {"n": torch.tensor(7)}, "epoch": 3})
     weight = torch.zeros(3)
-    target = {"net": {"w": weight}, "epoch": 0}
+    target = {"net": {"w": weight}, "seen": {"n": torch.tensor(0)}, "epoch": 0}
     ckpt.load(path, target)
+    assert target["seen"]["n"] == 7
     assert (weight.tolist(), target["epoch"], target["net"]["w"] is weight) == ([0, 1, 2], 3, True)
 
 

@@ -12,6 +12,7 @@ from ckpt._manifest import DATA, Ref
 from ckpt._model import Weight, view_model
 from ckpt._optimizer import Optimizers, view_optimizers
 from ckpt._saving import draft_model, draft_tree
+from ckpt._tree import references
 
 
 def _check_no_optimizer(model: Any, optimizer: Optimizers) -> None:
@@ -44,7 +45,9 @@ def _whole_tree(loading: Load) -> Any:
 def _bind_tree(loading: Load, target: MutableMapping[Any, Any]) -> None:
     draft = draft_tree(dict(target))
     pairs = zip(draft.manifest.storages, draft.tensors, strict=True)
-    loading.bind_weights([Weight([storage.name, *storage.aliases], tensors[DATA]) for storage, tensors in pairs])
+    weights = [Weight([storage.name, *storage.aliases], tensors[DATA]) for storage, tensors in pairs]
+    in_tree = "tree" in loading.metadata
+    loading.bind_weights(weights, list(references(loading.metadata["tree"])) if in_tree else loading.weight_names())
     loading.unpacker.tensors |= {index: tensor for index, _, tensor in loading.fills}
 
 

@@ -85,8 +85,7 @@ class Load:
         tensors: list[Storage | Omitted] = [self.manifest.storages[i] for i in self.checkpoint.model_storages()]
         return [name for stored in (*tensors, *self.manifest.omitted) for name in (stored.name, *stored.aliases)]
 
-    def bind_weights(self, weights: list[Weight]) -> None:
-        stored_names = self.weight_names()
+    def bind_weights(self, weights: list[Weight], stored_names: list[str]) -> None:
         matches = match_names((name for weight in weights for name in weight.names), stored_names)
         for weight in weights:
             found = [self._tensors[matches[name]] for name in weight.names if name in matches]
@@ -121,7 +120,7 @@ class Load:
         return stored.digest if isinstance(stored, Omitted) else self.checkpoint.digest(self._index[stored.name])
 
     def bind_model(self, view: ModelView) -> None:
-        self.bind_weights(view.weights)
+        self.bind_weights(view.weights, self.weight_names())
         others = self.unpacker.unpack(self.metadata.get("module_state", {}))
         for name in view.others.keys() - others.keys():
             self.mismatches.lacks(name)

@@ -149,12 +149,12 @@ class Packer:
         return Ref(name)
 
 
-def _references(tree: Any) -> Iterable[str]:
+def references(tree: Any) -> Iterable[str]:
     if isinstance(tree, Ref):
         yield tree.name
     elif isinstance(tree, Tagged | dict | list | tuple):
         for item in tree.items if isinstance(tree, Tagged) else tree.values() if isinstance(tree, dict) else tree:
-            yield from _references(item)
+            yield from references(item)
 
 
 class Unpacker:
@@ -167,7 +167,7 @@ class Unpacker:
         self.tensors: dict[int, Tensor] = {}
 
     def unpack(self, tree: Any) -> Any:
-        wanted = {self._index[name] for name in _references(tree)} - self.tensors.keys()
+        wanted = {self._index[name] for name in references(tree)} - self.tensors.keys()
         self.tensors |= {index: allocate(self._storages[index]) for index in wanted}
         if wanted:
             fill(self._checkpoint, [(index, DATA, self.tensors[index]) for index in wanted])

@@ -235,6 +235,7 @@ def _restore(optimizer: torch.optim.Optimizer, whole: dict[str, Any], states: di
         live = optimizer.state[parameter]
         for key, value in state.items():
             if isinstance(value, Tensor) and isinstance(live.get(key), Tensor):
-                live[key] = value.to(live[key].device)
+                # NAdam keeps this scalar where it keeps the step, which is usually not on the device.
+                live[key] = value.to(live["step" if key == "mu_product" else key].device)
             elif isinstance(value, str | bytes):
                 live[key] = value

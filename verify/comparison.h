@@ -39,8 +39,8 @@ struct ChangedSetting {
 struct Comparison {
   std::vector<std::string> added, removed;  // names that only b has, and only a
   std::vector<Reshaped> reshaped;
-  std::vector<ChangedField> changed;  // the largest relative norm first
-  std::vector<ChangedSetting> settings;
+  std::vector<ChangedField> changed;     // the largest relative norm first
+  std::vector<ChangedSetting> settings;  // those of single storages last
   std::uint64_t fields_compared = 0;
   bool metadata_compared = false;  // not if the two came from formats that hold it in different forms
 

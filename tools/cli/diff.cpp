@@ -1,5 +1,6 @@
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
@@ -32,6 +33,24 @@ void print_section(std::vector<std::string> heading, std::string_view right, con
   print("");
 }
 
+// Between two steps of a run every storage's step differs alike, which is worth one row.
+std::vector<ChangedSetting> folded(const std::vector<ChangedSetting>& settings) {
+  std::vector<ChangedSetting> rows;
+  std::map<std::string, std::pair<std::size_t, std::size_t>> alike;  // the row, and how many others it stands for
+  for (const ChangedSetting& one : settings) {
+    const bool of_storage = one.key.starts_with("storages.") && one.a && one.b;
+    const std::string likeness =
+        of_storage ? one.key.substr(one.key.rfind('.')) + brief(*one.a) + " " + brief(*one.b) : one.key;
+    const auto [entry, is_new] = alike.try_emplace(likeness, rows.size(), 0);
+    if (is_new) rows.push_back(one);
+    entry->second.second += is_new ? 0 : 1;
+  }
+  for (const auto& [likeness, row] : alike) {
+    if (row.second > 0) rows[row.first].key += say(" and {} more", row.second);
+  }
+  return rows;
+}
+
 void print_comparison(const Comparison& found, bool all) {
   using Cells = std::vector<std::string>;
   const auto name_alone = [](const std::string& name) { return Cells{printable(name)}; };
@@ -50,9 +69,10 @@ void print_comparison(const Comparison& found, bool all) {
                                one.cosine ? say("{:.6f}", *one.cosine) : "-",
                                say("{} of {}", with_commas(one.differing), with_commas(one.numbers))};
                 });
-  print_section({"setting", "A", "B"}, "lll", found.settings, all, [&](const ChangedSetting& one) {
-    return Cells{printable(one.key), side(one.a), side(one.b)};
-  });
+  print_section({"setting", "A", "B"}, "lll", all ? found.settings : folded(found.settings), all,
+                [&](const ChangedSetting& one) {
+                  return Cells{printable(one.key), side(one.a), side(one.b)};
+                });
   print(say("{}: {} of the {} fields that both have differ{}.", found.equal() ? "Equal" : "Different",
             with_commas(found.changed.size()), with_commas(found.fields_compared),
             found.metadata_compared ? "" : "; the metadata was not compared"));

@@ -33,6 +33,7 @@ def test_diff_agrees_with_numpy_and_puts_the_largest_change_first(run):
     settings = {setting["key"]: (setting["a"], setting["b"]) for setting in found["settings"]}
     for key in ("step", "storages.ln_f.bias.step", "metadata.trainer.loader.batches"):
         assert settings[key] == (20, 40)
+    assert "storages.wte.weight.step and 27 more" in ckpt("diff", *paths, code=1).stdout
 
 
 def test_diff_lists_names_shapes_and_options(run, tmp_path):

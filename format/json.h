@@ -14,6 +14,12 @@ using Json = nlohmann::ordered_json;
 // On one line, in ASCII alone so that no character can steer a terminal. Invalid UTF-8 becomes U+FFFD.
 [[nodiscard]] std::string json_line(const Json& json);
 
+// The parser's account of where and why, without its own error number.
+[[nodiscard]] inline std::string_view syntax_error_text(const Json::exception& error) {
+  const std::string_view what = error.what();
+  return what.substr(what.find("] ") + 2, 200);
+}
+
 template <class T>
 Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();

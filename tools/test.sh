@@ -11,10 +11,10 @@ install_missing "${test_packages[@]}"
 
 python=${CKPT_PYTHON:-build/venv/bin/python}
 [[ -n ${CKPT_PYTHON:-} || -x $python ]] || python3 -m venv build/venv
-"$python" -m pip install --quiet -r tests/requirements.txt
+"$python" -m pip install --quiet --root-user-action=ignore -r tests/requirements.txt
 tools/build.sh --tests -DCKPT_PYTHON_MODULE=ON -DPython_EXECUTABLE="$(realpath --no-symlinks "$python")"
 
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 # CTest hides what a passing test says, and a skip must show.
 grep -hiE 'skipped:|[1-9][0-9]* skipped' build/Testing/Temporary/LastTest.log || true
-"$python" -m pytest -q "$@"
+"$python" -m pytest -q -n auto --maxprocesses 4 "$@"

@@ -177,9 +177,14 @@ std::string encode_flags(const TrainFlags& flags) {
 
 Result<FlagValues> decode_flags(std::string_view json) {
   // Not an ordered object, which copies its members as it grows, by a recursion as deep as their nesting.
-  const nlohmann::json object = nlohmann::json::parse(json, nullptr, false);
+  nlohmann::json object;
   const char* way_out = "Mend it, or delete it and give the flags again.";
-  if (!object.is_object()) return fail(Code::MalformedRunFile, "this is not a JSON object in UTF-8. {}", way_out);
+  try {
+    object = nlohmann::json::parse(json);
+  } catch (const nlohmann::json::exception& error) {
+    return fail(Code::MalformedRunFile, "this is not JSON in UTF-8: {}. {}", syntax_error_text(error), way_out);
+  }
+  if (!object.is_object()) return fail(Code::MalformedRunFile, "this is not a JSON object. {}", way_out);
   FlagValues values;
   for (const auto& entry : object.items()) {
     const auto flag = std::ranges::find(kFlags, entry.key(), key_of);

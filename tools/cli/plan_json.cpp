@@ -1,9 +1,9 @@
 #include "tools/cli/plan_json.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "format/file/manifest_rules.h"
+#include "format/json.h"
 
 namespace ckpt::cli {
 namespace {
@@ -58,8 +58,7 @@ Status read_plan(std::istream& in, const std::function<void(const Plan&, std::ui
   try {
     in >> document;
   } catch (const Document::exception& error) {
-    const std::string_view what = error.what();
-    return fail(Code::MalformedPlan, "it is not JSON in UTF-8: {}.", what.substr(what.find("] ") + 2, 200));
+    return fail(Code::MalformedPlan, "it is not JSON in UTF-8: {}.", syntax_error_text(error));
   }
   CKPT_TRY(check_keys(document, {"cursor", "storages"}, "a plan"));
   if (!document["storages"].is_array()) return fail(Code::MalformedPlan, "a plan needs a list \"storages\".");

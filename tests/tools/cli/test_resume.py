@@ -199,5 +199,7 @@ def test_run_json_may_be_edited_by_hand(run):
     assert steps(run)[-1] == 31
     (run / "run.json").write_text(json.dumps(flags | {"stpes": 32}))
     assert "stpes" in train(run, code=1).stderr
+    (run / "run.json").write_text('{\n"steps": 32,\n}')
+    assert "line 3" in train(run, code=1).stderr
     (run / "run.json").write_text('{"lr":' + "[" * 200_000 + "]" * 200_000 + ',"batch":1}')
     assert "MalformedRunFile" in train(run, code=1).stderr

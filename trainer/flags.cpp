@@ -45,6 +45,7 @@ const auto kFlags = std::to_array<Flag>({
     {"keep", &F::keep, OnChange::recorded, "N", "Along the way", "Newest steps to keep; 0, the default, keeps all"},
     {"threads", &F::threads, OnChange::recorded, "N", "Machine", "Threads; by default all. They change no result", 0, kMaxThreads},
     {"save-buffer", &F::save_buffer, OnChange::recorded, "SIZE", "Machine", "Memory for a background save, as 512M; by default 2/3 of the state"},
+    {"changed-for-step", &F::changed_for_step, OnChange::ignored, "N", "", ""},
 });
 // clang-format on
 

@@ -24,6 +24,7 @@ struct TrainFlags {
   std::uint64_t steps = 1000, val_every = 100, val_batches = 10, sample_every = 0, sample_tokens = 64;
   std::uint64_t save_every = 100, keep = 0, threads = 0;
   std::string save_buffer;
+  std::uint64_t changed_for_step = 0;  // the first update after the last change that was allowed
 };
 
 // What becomes of a flag that is given with another value when the run already has steps.
@@ -41,7 +42,7 @@ struct Flag {
       member;
   OnChange on_change;
   const char* value_name;  // "GLOB" and "PATH" are made absolute
-  const char* group;
+  const char* group;       // empty for what only run.json has
   const char* help;
   std::uint64_t least = 0;
   std::uint64_t most = std::uint64_t{1} << 53;

@@ -61,8 +61,18 @@ Status check_sizes_agree(const FlagValues& given, const FlagValues& fixed, const
 Status review_changes(const TrainRequest& request, const FlagValues& run_json, Settings& settings) {
   const Manifest& manifest = settings.source->catalog().manifest();
   const FlagValues in_checkpoint = stored_flags(manifest);
+  // A change that was allowed stays so until a step has been saved with it.
+  const std::uint64_t next_step = manifest.step.value_or(0) + 1;
+  const bool pending = settings.flags.changed_for_step == next_step;
+  const auto allowed = [&](const Flag& flag) {
+    const auto stored = run_json.find(flag.name);
+    return request.allow_change ||
+           (pending && stored != run_json.end() && stored->second == flag_value(flag, settings.flags));
+  };
+  if (request.allow_change) settings.flags.changed_for_step = next_step;
   std::string refused;
   for (const Flag& flag : all_flags()) {
+    if (std::string_view(flag.name) == "train") settings.data_may_change = allowed(flag);
     const bool guarded = flag.on_change == OnChange::guarded;
     if (!guarded && (flag.on_change != OnChange::recorded || settings.start != Start::resume)) continue;
     const FlagValues& before = guarded ? in_checkpoint : run_json;
@@ -71,10 +81,10 @@ Status review_changes(const TrainRequest& request, const FlagValues& run_json, S
     if (old == before.end() || old->second == now) continue;
     const std::string change = say("--{} from {} to {}", flag.name, flag_text(old->second), flag_text(now));
     settings.events.push_back({"changed", manifest.step.value_or(0), "Changed " + change + "."});
-    if (guarded) refused += (refused.empty() ? "" : " and ") + change;
+    if (guarded && !allowed(flag)) refused += (refused.empty() ? "" : " and ") + change;
     if (guarded && now.as<double>() == nullptr) settings.same_order = false;
   }
-  if (refused.empty() || settings.start != Start::resume || request.allow_change) return {};
+  if (refused.empty() || settings.start != Start::resume) return {};
   return at(request.out.native(),
             fail(Code::FlagChanged,
                  "changing {} would make this another run. Use the run's own values, or add --allow-change if it is "
@@ -103,7 +113,11 @@ Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagV
     settings.start = Start::resume;
     settings.source = step;
     for (const Flag& flag : all_flags()) {
-      if (flag.on_change == OnChange::ignored) given.erase(flag.name);
+      const auto ignored = flag.on_change == OnChange::ignored ? given.extract(flag.name) : FlagValues::node_type();
+      if (ignored.empty() || (stored.contains(flag.name) && stored[flag.name] == ignored.mapped())) continue;
+      settings.events.push_back(
+          {"ignored", step->catalog().manifest().step.value_or(0),
+           say("--{} is ignored, since the folder holds a run. To start from it, use another --out.", flag.name)});
     }
   } else {
     CKPT_TRY(open_start(fs, given, stored, options, settings));

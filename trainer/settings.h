@@ -27,6 +27,7 @@ struct Settings {
   std::unique_ptr<Source> opened;
   const Source* source = nullptr;  // `opened`, or the step that is resumed; null from a seed
   std::optional<Import> import;
+  bool data_may_change = false;
   std::vector<Event> events;  // to record once the run is open
   bool same_order = true;     // whether the checkpoint's data position still means the same batches
 

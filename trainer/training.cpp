@@ -128,7 +128,7 @@ Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, 
                                          "the steps here were not saved by `ckpt train`. Use "
                                          "--continue-from with another --out."));
   }
-  if (settings.start == Start::resume && progress.data != data && !request.allow_change) {
+  if (settings.start == Start::resume && progress.data != data && !settings.data_may_change) {
     return at(request.out.native(),
               fail(Code::DataChanged,
                    "the tokens of --train are not those that this run was trained on. Name the same "

@@ -41,6 +41,7 @@ class TrainCommand final : public Command {
                                     "Resume although the data, the batch or the optimizer's options differ")};
     list.front().required = true;
     for (const Flag& each : all_flags()) {
+      if (*each.group == '\0') continue;
       list.push_back({.name = std::string("--") + each.name,
                       .help = help_with_default(each),
                       .take = [this, &each](const std::string& text) { return add_typed(request_.given, each, text); },

@@ -203,3 +203,17 @@ def test_run_json_may_be_edited_by_hand(run):
     assert "line 3" in train(run, code=1).stderr
     (run / "run.json").write_text('{"lr":' + "[" * 200_000 + "]" * 200_000 + ',"batch":1}')
     assert "MalformedRunFile" in train(run, code=1).stderr
+
+
+def test_an_allowed_change_outlives_a_kill_before_the_next_save(run, tmp_path):
+    other = write_text(tmp_path / "other.txt", seed=1)
+    train(run, "--lr", "1e-5", "--train", other, "--allow-change")  # it ends before any update
+    assert "--lr" in train(run, "--steps", 31, "--lr", 1, code=2).stderr
+    train(run, "--steps", 31)
+    assert log(run)[-1]["lr"] == 1e-5
+    write_text(other, seed=2)
+    assert "DataChanged" in train(run, "--steps", 32, code=1).stderr
+
+
+def test_another_way_to_start_is_not_ignored_in_silence(run):
+    assert "--continue-from is ignored" in train(run, "--continue-from", step_file(run, 10)).stderr

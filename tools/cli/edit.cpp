@@ -41,6 +41,7 @@ class EditCommand final : public Command {
     const OpenOptions options = CKPT_TRY(rewrite_.options());
     const std::unique_ptr<Source> source = CKPT_TRY(open_whole(rewrite_.source(), options));
     CKPT_TRY(source->check_paired());
+    CKPT_TRY(edit::check_named(*source));
     edit::Draft draft = edit::Draft::of(*source);
     std::unique_ptr<Source> edited;
     for (Step& step : steps_) {

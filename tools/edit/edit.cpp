@@ -199,14 +199,16 @@ Touched rename(Draft& draft, const std::string& argument) {
 Touched cast_weights(Draft& draft, const std::string& argument) {
   const std::optional<DType> dtype = parse_dtype(argument);
   if (!dtype || !converts_to_f32(*dtype)) return fail(Code::BadUsage, "the type is f64, f32, f16 or bf16.");
-  const auto is_weight = [](const Storage& storage) {
-    return storage.role != Role::state && is_float(storage.dtype) && numbers_in(storage.dtype) == 1;
-  };
-  const Selection found = CKPT_TRY(select(draft, "*", is_weight, "weight of floats"));
-  for (Part& part : draft.parts) {
-    if (is_weight(part.storage) && part.storage.dtype != *dtype) cast(part, *dtype);
+  std::vector<std::string> names;
+  const std::unique_ptr<Source> now = CKPT_TRY(draft.finish());
+  for (const std::size_t index : foreign::contents_of(now->catalog()).model) {
+    Part& part = draft.parts[index];
+    if (!is_float(part.storage.dtype) || numbers_in(part.storage.dtype) != 1) continue;
+    if (part.storage.dtype != *dtype) cast(part, *dtype);
+    names.push_back(part.storage.name);
   }
-  return found.storages;
+  if (names.empty()) return fail(Code::BadUsage, "the model has no floats.");
+  return names;
 }
 
 // clang-format off
@@ -227,6 +229,15 @@ const auto kOperations = std::to_array<Operation>({
 
 std::span<const Operation> operations() { return kOperations; }
 
+Status check_named(const Source& source) {
+  const auto by_position = [](const Storage& storage) { return storage.slot && storage.slot->owner == storage.name; };
+  if (std::ranges::none_of(source.catalog().plan(), by_position)) return {};
+  return at(source.path(),
+            fail(Code::UnpairedState,
+                 "this holds an optimizer's state dict, which names no weights. Write it for PyTorch with "
+                 "`ckpt convert SRC copy.pt`, and edit that: reading it pairs the state."));
+}
+
 bool is_average(const Slot& slot) {
   constexpr auto kAverages =
       std::to_array<std::string_view>({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer",
@@ -239,6 +250,13 @@ void reset_state(Draft& draft, const NameSet& names) {
     Storage& storage = part.storage;
     if (storage.slot && names.contains(storage.slot->owner) && is_average(*storage.slot))
       part.recipe(FieldKind::data) = nullptr;
+    if (storage.slot && names.contains(storage.slot->owner) && storage.slot->name == "mu_product" &&
+        storage.shape.empty() && storage.dtype == DType::f32) {
+      part.recipe(FieldKind::data) = [](std::uint64_t, std::span<std::byte> out) {
+        from_f32(DType::f32, std::array{1.0F}, out);  // NAdam's product starts at 1
+        return Status();
+      };
+    }
     if (!names.contains(storage.name)) continue;
     part.recipe(FieldKind::first_moment) = part.recipe(FieldKind::second_moment) = nullptr;
     if (storage.step || storage.role == Role::trainable) storage.step = 0;

@@ -21,6 +21,9 @@ struct Operation {
 
 [[nodiscard]] std::span<const Operation> operations();
 
+// Fails with UnpairedState if optimizer state lies in a tree of values, by position, where no edit could follow it.
+[[nodiscard]] Status check_named(const Source& source);
+
 // Whether a slot is an average of gradients, which may start again from zero, unlike master weights.
 [[nodiscard]] bool is_average(const Slot& slot);
 

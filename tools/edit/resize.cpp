@@ -34,7 +34,7 @@ std::vector<std::string_view> size_keys(const std::vector<std::string>& names) {
       return std::ranges::any_of(words, [&](std::string_view word) { return name.find(word) != std::string::npos; });
     });
   };
-  if (named({"wte", "embed_tokens", "word_embeddings", "lm_head"})) return {"vocab", "vocab_size", "padded_vocab_size"};
+  if (named({"wte", "embed_tokens", "word_embeddings", "lm_head"})) return {"vocab", "vocab_size"};
   if (named({"wpe", "position_embeddings"}))
     return {"context", "n_positions", "max_position_embeddings", "max_seq_len", "block_size"};
   return {};
@@ -89,6 +89,9 @@ Touched resize(Draft& draft, const std::string& argument) {
   const Storage before = weight->storage;
   if (before.shape.empty() || before.attachment) return fail(Code::BadUsage, "{} has no rows.", name);
 
+  if (!draft.manifest.metadata["padded_vocab_size"].is_null() && name == "wte") {
+    return fail(Code::Unsupported, "llm.c pads wte with rows that are no tokens. Use `ckpt convert --to hf` first.");
+  }
   const std::vector<std::string> names = names_of(before);
   std::vector<std::string> changed;
   for (Part& part : draft.parts) {

@@ -49,14 +49,14 @@ def test_the_hugging_face_trainer_goes_on_from_the_newest_step_that_verifies(tmp
     transformers = cli.need_module("transformers")
     from ckpt.transformers import Trainer
 
-    def train(kind, folder):
+    def train(kind, folder, batch=4):
         transformers.set_seed(0)
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
         if lora:
             peft = cli.need_module("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (20, 8))]
-        options = {"per_device_train_batch_size": 4, "use_cpu": True, "disable_tqdm": True, "report_to": []}
+        options = {"per_device_train_batch_size": batch, "use_cpu": True, "disable_tqdm": True, "report_to": []}
         arguments = transformers.TrainingArguments(folder, max_steps=12, save_steps=4, save_total_limit=2, **options)
         trainer = kind(model, arguments, train_dataset=rows)
         forwards = []
@@ -70,3 +70,7 @@ def test_the_hugging_face_trainer_goes_on_from_the_newest_step_that_verifies(tmp
     assert bool(cli.inspect(tmp_path / "run")["omitted"]) == lora
     cli.flip(step_file(tmp_path / "run", 12), -1)
     assert_same(train(Trainer, tmp_path / "run"), (4, expected))
+    with pytest.raises(ckpt.Error, match="per_device_train_batch_size was 4"):
+        train(Trainer, tmp_path / "run", batch=2)
+    with pytest.raises(ckpt.Error, match="another Trainer's"):
+        train(Trainer, tmp_path / "plain")

@@ -173,3 +173,35 @@ def test_a_run_on_cuda_saves_what_its_stream_has_yet_to_compute_and_keeps_its_ge
     with ckpt.Run(tmp_path) as run:
         run.resume(loaded)
     assert_same((loaded.weight.data, torch.rand(9, device="cuda")), expected)
+
+
+def test_a_module_among_the_objects_is_restored_and_its_health_counts(tmp_path):
+    model, average = Net(), Net(1)
+    with pytest.warns(ckpt.CheckpointWarning, match="unhealthy"), ckpt.Run(tmp_path, keep=1) as run:
+        run.save(1, model, average=average)
+        average.a.bias.data[0] = float("nan")
+        run.save(2, model, average=average)
+        with pytest.raises(ckpt.Error, match="by position"):
+            run.save(3, model, second=parts()[1])
+    with pytest.warns(ckpt.CheckpointWarning, match="Skipped"), ckpt.Run(tmp_path) as run:
+        assert run.resume(model, average=average) == 1
+    assert_same(state_of(average), state_of(Net(1)))
+
+
+def test_an_object_that_refuses_its_state_changes_nothing(tmp_path):
+    def objects(enabled, shuffle):
+        loader = ckpt.ResumableLoader(torch.utils.data.DataLoader(Noisy(), shuffle=shuffle))
+        return {"scaler": torch.amp.GradScaler("cpu", enabled=enabled), "loader": loader}
+
+    model = Net(1)
+    with ckpt.Run(tmp_path) as run:
+        run.save(1, Net(), **objects(False, True))
+        with pytest.raises(ckpt.Error) as caught:
+            run.resume(model, **objects(True, False))
+    assert caught.value.reshaped == ["scaler", "loader"]
+    assert_same(state_of(model), state_of(Net(1)))
+
+
+def test_a_failed_last_save_of_a_run_that_is_never_closed_exits_3(tmp_path):
+    script = "import ckpt, sys, torch; run = ckpt.Run(sys.argv[1])\nfor _ in 'ab': run.save(1, torch.nn.Linear(1, 1))"
+    assert "StepNotNewer" in python("-c", script, tmp_path, code=3).stderr

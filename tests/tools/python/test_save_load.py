@@ -293,3 +293,29 @@ def test_a_torch_save_file_loads_by_name(path):
 
 def test_long_calls_make_no_copy_let_other_threads_run_and_answer_ctrl_c(path):
     python(SCRIPTS / "manners.py", path)
+
+
+def test_an_optimizer_in_a_plain_dict_is_checked_and_never_edited_as_weights(path):
+    model = Net()
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    update(model, optimizer)
+    tree = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    ckpt.save(path, tree)
+    assert_same(ckpt.load(path), tree)
+    assert "UnpairedState" in cli.ckpt("edit", path, path.with_name("b.ckpt"), "--cast", "f16", code=1).stderr
+    cli.ckpt("convert", path, path.with_name("copy.pt"))
+    assert (
+        cli.cat(path.with_name("copy.pt"), "b.bias", "first-moment")
+        == optimizer.state[model.b.bias]["exp_avg"].numpy().tobytes()
+    )
+    optimizer.state[model.b.bias]["exp_avg_sq"][0] = -1
+    ckpt.save(path, tree)
+    assert ckpt.validate(path)["problems"][0]["code"] == "NegativeSecondMoment"
+
+
+def test_a_dict_that_fits_in_part_still_gets_its_plain_values(path):
+    ckpt.save(path, {"w": torch.ones(2), "step": 70})
+    target = {"w": torch.zeros(3), "step": 0}
+    with pytest.warns(ckpt.PartialLoadWarning):
+        ckpt.load(path, target, strict=False)
+    assert_same(target, {"w": torch.zeros(3), "step": 70})

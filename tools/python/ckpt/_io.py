@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckpt._errors import Error
 from ckpt._file import Path, open_checkpoint
@@ -74,7 +74,7 @@ def load(path: Path, model: Any = None, optimizer: Optimizers = None, *, strict:
         loading.bind_optimizers(view_optimizers(optimizer, view))
     extra = loading.unpacker.unpack(loading.metadata.get("extra"))
     loading.mismatches.settle(loading.checkpoint.path, strict=strict)
-    if isinstance(model, MutableMapping) and not loading.mismatches.lines:
+    if isinstance(model, MutableMapping):
         tree = _whole_tree(loading)
         loading.finishers.append(lambda: _replace_values(model, tree))
     loading.apply()
@@ -86,5 +86,5 @@ def _replace_values(target: MutableMapping[Any, Any], tree: Any) -> None:
     for key, value in tree.items():
         if isinstance(target.get(key), MutableMapping) and isinstance(value, MutableMapping):
             _replace_values(target[key], value)
-        elif not hasattr(target.get(key), "data_ptr"):
+        elif not isinstance(value, Tensor) and not isinstance(target.get(key), Tensor):
             target[key] = value

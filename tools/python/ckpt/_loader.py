@@ -73,12 +73,16 @@ class ResumableLoader(Generic[Batch]):
             yield batch
         self.epoch, self.batches, self._start = self.epoch + 1, 0, None
 
-    def _shape(self) -> dict[str, int | None]:
+    def _shape(self) -> dict[str, Any]:
         try:
             length = len(self)
         except TypeError:
             length = None
-        return {"batch_size": getattr(self.loader, "batch_size", None), "length": length}
+        sampler = getattr(self.loader, "sampler", None)
+        order = {key: getattr(sampler, key, None) for key in ("shuffle", "seed")}
+        order = {key: value for key, value in order.items() if type(value) in (bool, int)}
+        order |= {"sampler": type(sampler).__name__, "generators": len(self._own_generators())}
+        return {"batch_size": getattr(self.loader, "batch_size", None), "length": length} | order
 
     def state_dict(self) -> dict[str, Any]:
         position = {"epoch": self.epoch, "batches": self.batches}

@@ -14,7 +14,7 @@ from ckpt._manifest import DATA, FIRST_MOMENT, Member, Omitted, Optimizer, Stora
 from ckpt._model import ModelView, Weight, match_names
 from ckpt._optimizer import MOMENTS, NOT_OPTIONS, OptimizerView
 from ckpt._tensors import DTYPE_NAMES, TORCH_DTYPES, allocate, digest_of, fill
-from ckpt._tree import Unpacker
+from ckpt._tree import Unpacker, references
 
 
 @dataclass
@@ -83,7 +83,9 @@ class Load:
     def weight_names(self) -> list[str]:
         """The names of all that is stored for the model itself."""
         tensors: list[Storage | Omitted] = [self.manifest.storages[i] for i in self.checkpoint.model_storages()]
-        return [name for stored in (*tensors, *self.manifest.omitted) for name in (stored.name, *stored.aliases)]
+        names = [name for stored in (*tensors, *self.manifest.omitted) for name in (stored.name, *stored.aliases)]
+        of_other_modules = set(references([self.metadata.get("objects"), self.metadata.get("ranks")]))
+        return [name for name in names if name not in of_other_modules]
 
     def bind_weights(self, weights: list[Weight], stored_names: list[str]) -> None:
         matches = match_names((name for weight in weights for name in weight.names), stored_names)

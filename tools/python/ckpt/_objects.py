@@ -8,12 +8,18 @@ import numpy as np
 import torch
 
 from ckpt._errors import Error
+from ckpt._tree import Weights
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def accessors(name: str, value: Any) -> Accessors:
     """How to get its state, and how to set it."""
+    if isinstance(value, torch.optim.Optimizer):
+        way_out = "Give all optimizers as a list or a dict, and all that they train as the model, in a ModuleDict."
+        raise Error("BadUsage", f"{name} is an optimizer, whose state would be bound by position here. {way_out}")
+    if isinstance(value, torch.nn.Module):
+        return lambda: Weights(value.state_dict()), value.load_state_dict
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict, value.load_state_dict
     if isinstance(value, torch.Generator | np.random.RandomState):

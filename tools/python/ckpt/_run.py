@@ -1,11 +1,14 @@
 """A run folder for any training loop."""
 
 import atexit
+import copy
 import hashlib
 import json
 import math
 import operator
+import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -53,7 +56,7 @@ class Run:
         self._surveyed = self._resumed = self._terminated = self._closed = False
         self._handles_signal = threading.current_thread() is threading.main_thread()
         self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm) if self._handles_signal else None
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> "Run":
         return self
@@ -70,7 +73,7 @@ class Run:
         if self._closed:
             return
         self._closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         try:
             self._collect(wait=True)
         finally:
@@ -78,6 +81,15 @@ class Run:
                 self._folder.close()
             if self._handles_signal and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, self._old_handler or signal.SIG_DFL)
+
+    def _close_at_exit(self) -> None:
+        """Python would print the failure of the last save, and then report success."""
+        try:
+            self.close()
+        except Error as error:
+            print(error, file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(3)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._terminated = True
@@ -261,13 +273,28 @@ def _misfit(value: Any, state: Any, loading: Load) -> str:
             {key: getattr(item, "shape", None) for key, item in one.items()} for one in (value.state_dict(), state)
         ]
         return "" if shapes[0] == shapes[1] else "was saved with other names or shapes"
-    return str(value.check_state_dict(state)) if hasattr(value, "check_state_dict") else ""
+    if hasattr(value, "check_state_dict"):
+        return str(value.check_state_dict(state))
+    if value is None:
+        return ""
+    # Only the object can tell, so it is given the state on trial.
+    get_state, set_state = accessors("", value)
+    before = copy.deepcopy(get_state())
+    try:
+        set_state(copy.deepcopy(state))
+    except Exception as error:
+        return f"refuses its saved state: {error}"
+    finally:
+        set_state(before)
+    return ""
 
 
 def _signature(draft: Draft) -> bytes:
     """What replicas agree in: the step, the weights' names, shapes and first values, and whose state there is."""
     signature = hashlib.sha256(repr(draft.manifest.step).encode())
     for storage, tensors in zip(draft.manifest.storages, draft.tensors, strict=True):
+        if storage.maybe_buffer:  # of a module among the objects, which may be each rank's own
+            continue
         if storage.role != "state" or storage.slot:
             signature.update(repr((storage.name, storage.role, storage.shape)).encode())
         if storage.role != "state" and tensors[0].numel():

@@ -9,7 +9,7 @@ from ckpt._manifest import Group, Member, Omitted, Optimizer, Slot, Storage
 from ckpt._model import ModelView, Weight, view_model
 from ckpt._optimizer import MOMENTS, NOT_OPTIONS, Optimizers, OptimizerView, view_optimizers, whole_step
 from ckpt._tensors import DTYPE_NAMES, Draft, check_tensor, digest_of, storage_of
-from ckpt._tree import Packer
+from ckpt._tree import Packer, Weights
 
 
 def _take_moments(state: dict[str, Any], weight: Weight) -> list[Tensor]:
@@ -111,7 +111,7 @@ def draft_model(model: nn.Module, optimizers: Optimizers, values: dict[str, Any]
 
 def draft_tree(tree: Any, extra: Any = None) -> Draft:
     draft = Draft()
-    draft.manifest.metadata = {"tree": Packer(draft, weights=True).pack(tree, "")}
+    draft.manifest.metadata = {"tree": Packer(draft).pack(Weights(tree), "")}
     if extra is not None:
         draft.manifest.metadata["extra"] = Packer(draft).pack(extra, "extra")
     return draft

@@ -4,6 +4,7 @@ import argparse
 import collections
 import pathlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from ckpt import _native
 from ckpt._errors import Error, printable, unstorable
 from ckpt._file import NUMPY_DTYPES
-from ckpt._manifest import DATA, Manifest, Ref, Storage, Tagged
+from ckpt._manifest import DATA, Manifest, Optimizer, Ref, Slot, Storage, Tagged
 from ckpt._tensors import Draft, allocate, check_tensor, fill, identity, storage_of
 
 MAX_DEPTH = 56  # the manifest's 64 levels, less those above the deepest tree in it
@@ -77,12 +78,19 @@ def child_key(key: str, part: object) -> str:
     return f"{key}.{part}" if key else str(part)
 
 
+@dataclass
+class Weights:
+    """Marks a value whose float tensors may be weights, so that their health matters."""
+
+    value: Any
+
+
 class Packer:
     """Turns values into trees. Their tensors join the draft, named after the keys that lead to them."""
 
-    def __init__(self, draft: Draft, *, weights: bool = False) -> None:
+    def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        self._weights = weights  # whether a float tensor may be a weight, whose health matters
+        self._weights = False
         self._seen: dict[Hashable, Storage] = {}
 
     def pack(self, value: Any, key: str, depth: int = 0) -> Any:
@@ -91,6 +99,11 @@ class Packer:
             raise unstorable(key[:200], f"it is nested more than {MAX_DEPTH} deep, or contains itself.")
         if value is None or kind in (bool, float, bytes):
             return value
+        if kind is Weights:
+            outside, self._weights = self._weights, True
+            packed = self.pack(value.value, key, depth)
+            self._weights = outside
+            return packed
         if kind is int or kind is str:
             return self._checked(value, key)
         if isinstance(value, Tensor):
@@ -126,13 +139,24 @@ class Packer:
         return value
 
     def _dict(self, value: Mapping[Any, Any], key: str, depth: int) -> Any:
+        first_storage = len(self._draft.tensors)
         pairs = [
             (self.pack(name, key, depth + 1), self.pack(item, child_key(key, name), depth + 1))
             for name, item in value.items()
         ]
+        if self._weights and {"state", "param_groups"} <= value.keys():
+            self._as_slots(key, first_storage)
         if all(type(name) in (str, int) for name in value):
             return dict(pairs)
         return Tagged("python.dict", [part for pair in pairs for part in pair])
+
+    def _as_slots(self, key: str, first_storage: int) -> None:
+        """An optimizer's state dict has no names. Its tensors are no weights, and each is a slot of itself."""
+        manifest = self._draft.manifest
+        for storage in manifest.storages[first_storage:]:
+            storage.role, storage.maybe_buffer = "state", False
+            storage.slot = Slot(storage.name, storage.name.rpartition(".")[2], len(manifest.optimizers))
+        manifest.optimizers.append(Optimizer(key, "", []))
 
     def _tensor(self, tensor: Tensor, key: str) -> Ref:
         check_tensor(key, tensor)

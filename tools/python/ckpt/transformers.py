@@ -45,6 +45,8 @@ class Trainer(transformers.Trainer):
         ):
             # The Trainer learns from this file how far it was, and asks the methods below for all else.
             extra = self._run.peek()
+            self._check_start(extra)
+            self._saved_step: int | None = None
             if extra is not None:
                 pathlib.Path(folder, _STATE_FILE).write_text(extra["trainer_state"], encoding="utf-8")
             stopper = _StopOnSigterm(self._run)
@@ -54,10 +56,27 @@ class Trainer(transformers.Trainer):
             finally:
                 self.callback_handler.callbacks.remove(stopper)
 
+    def _data_order(self) -> dict[str, Any]:
+        names = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
+        return {name: getattr(self.args, name) for name in names}
+
+    def _check_start(self, extra: Any) -> None:
+        folder = str(self.args.output_dir)
+        if extra is None and any(pathlib.Path(folder).glob("checkpoint-*")):
+            why = "this holds another Trainer's checkpoints. Finish that run as it began, or use another output_dir."
+            raise Error("AlreadyExists", why, path=folder)
+        for name, value in self._data_order().items() if extra else ():
+            if extra["data_order"][name] != value:
+                why = f"{name} was {extra['data_order'][name]} and is {value}, so the wrong data would be skipped."
+                raise Error("FlagChanged", why, path=folder)
+
     def _objects(self) -> dict[str, Any]:
         return {"scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._saved_step == self.state.global_step:  # asked for at the end of a step, and of its epoch
+            return
+        self._saved_step = self.state.global_step
         self.store_flos()
         for callback in [*self.callback_handler.callbacks, self.control]:
             if isinstance(callback, ExportableState):
@@ -66,7 +85,10 @@ class Trainer(transformers.Trainer):
                 known[name] = [*known[name], state] if isinstance(known.get(name), list) else state
         with tempfile.TemporaryDirectory() as folder:
             self.state.save_to_json(str(pathlib.Path(folder, _STATE_FILE)))
-            extra = {"trainer_state": pathlib.Path(folder, _STATE_FILE).read_text(encoding="utf-8")}
+            extra = {
+                "trainer_state": pathlib.Path(folder, _STATE_FILE).read_text(encoding="utf-8"),
+                "data_order": self._data_order(),
+            }
         is_adapter = hasattr(self.model, "peft_config")
         self._run.save(
             self.state.global_step, model, self.optimizer, extra=extra, frozen=not is_adapter, **self._objects()
@@ -76,7 +98,7 @@ class Trainer(transformers.Trainer):
         """The weights come later, with the optimizer."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self._run.resume(self.model_wrapped, self.optimizer, **self._objects())
+        self._saved_step = self._run.resume(self.model_wrapped, self.optimizer, **self._objects())
         self._generators = global_generators()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

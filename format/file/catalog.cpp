@@ -45,16 +45,16 @@ Piece Catalog::piece(std::uint64_t index) const {
   return {index, owner, start, std::min<std::uint64_t>(kPieceBytes, field(owner).bytes - start)};
 }
 
-std::string Catalog::field_title(std::size_t index) const {
-  const FieldKind kind = field(index).kind;
-  const std::string& name = storage_of(index).name;
+std::string Catalog::field_title(std::size_t field) const {
+  const FieldKind kind = layout_.fields()[field].kind;
+  const std::string& name = storage_of(field).name;
   return kind == FieldKind::data ? name : fmt::format("{} of {}", field_kind_name(kind), name);
 }
 
-Error Catalog::about_field(std::size_t index, Failure failure) const {
+Error Catalog::about_field(std::size_t field, Failure failure) const {
   Error error = std::move(failure.value());
-  error.name = storage_of(index).name;
-  error.field = field_kind_name(field(index).kind);
+  error.name = storage_of(field).name;
+  error.field = field_kind_name(layout_.fields()[field].kind);
   return error;
 }
 

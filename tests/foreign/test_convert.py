@@ -3,7 +3,7 @@
 import resource
 
 import pytest
-from support.cli import cat, ckpt, inspect
+from support.cli import cat, ckpt, inspect, needs_plain_build
 from support.foreign import by_name, files_in, moments, roles, write_safetensors
 
 
@@ -90,6 +90,7 @@ def test_side_files_in_subfolders_survive(sample, tmp_path):
     assert files_in(tmp_path / "back") == files_in(source)
 
 
+@needs_plain_build
 def test_memory_does_not_grow_with_the_tensors(tmp_path):
     size = 200 << 20
     path = write_safetensors(tmp_path / "big", {"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})

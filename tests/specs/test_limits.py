@@ -9,11 +9,10 @@ import unicodedata
 import pytest
 from assemble import PIECE_BYTES, assemble, checkpoint, header, manifest, pattern, storage, text_of
 from generate import omitted, optimizer, run
-from support.cli import ckpt, inspect, json_lines
+from support.cli import ckpt, inspect, json_lines, needs_plain_build
 
 MOST = 2**28
 HOSTILE = ["../../escaped", "/escaped", 'a"b\\', "x\nforged line", "\x1b[2J\r\x07", "\x7f\x9b\u202e", "{} %s {0}"]
-capped = pytest.mark.skipif("CKPT_SANITIZED" in os.environ, reason="the sanitizers reserve terabytes of addresses")
 
 
 def under_cap(*args, code):
@@ -32,7 +31,7 @@ def path(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@capped
+@needs_plain_build
 @pytest.mark.parametrize(
     ("end", "code"),
     [(b"[" * 65, "NestingTooDeep"), (b'"shape":[' + b"1," * 16, "RankTooLarge"), (None, "TooManyStorages")],
@@ -45,7 +44,7 @@ def test_a_limit_that_is_passed_at_the_end_of_the_longest_manifest_is_refused_un
     assert first_code(path) == code
 
 
-@capped
+@needs_plain_build
 @pytest.mark.parametrize(("length", "code"), [(MOST + 1, "ManifestTooLarge"), (MOST, "HeaderDigestMismatch")])
 def test_a_long_manifest_is_not_believed(path, length, code):
     path.write_bytes(header(b"", length=length))
@@ -53,7 +52,7 @@ def test_a_long_manifest_is_not_believed(path, length, code):
     assert first_code(path) == code
 
 
-@capped
+@needs_plain_build
 def test_a_tiny_file_that_claims_terabytes_is_refused_under_the_cap(path):
     size = 15 * 2**40
     path.write_bytes(assemble(text_of(manifest(storage(dtype="u8", shape=[size])))))
@@ -66,13 +65,13 @@ def test_a_tiny_file_that_claims_terabytes_is_refused_under_the_cap(path):
     assert first_code(path) == "RootDigestMismatch"
 
 
-@capped
+@needs_plain_build
 def test_a_manifest_within_the_limits_that_needs_more_memory_is_not_called_damaged(path):
     path.write_bytes(assemble(text_of(manifest(metadata=["list"] + [0] * 5_000_000))))
     assert first_code(path, code=3) == "OutOfMemory"
 
 
-@capped
+@needs_plain_build
 def test_100_000_storages_fit_under_the_cap(path):
     path.write_bytes(checkpoint(manifest(*(storage(f"h.{index}.weight") for index in range(100_000)))))
     under_cap("inspect", path, code=0)

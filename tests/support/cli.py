@@ -13,6 +13,10 @@ ROOT = Path(__file__).resolve().parents[2]
 CKPT = Path(os.environ.get("CKPT_COMMAND", ROOT / "build" / "ckpt")).resolve()
 SHARED = Path(os.environ.get("CKPT_SHARED", ROOT.parent / "shared"))
 
+needs_plain_build = pytest.mark.skipif(
+    "CKPT_SANITIZED" in os.environ, reason="a sanitized program takes no cap on its memory, and links to no other"
+)
+
 
 def need(present, reason):
     """Skips visibly without something that a user's machine may lack. In CI it must be there."""

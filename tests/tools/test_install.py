@@ -1,7 +1,7 @@
 import os
 import subprocess
 
-from support.cli import CKPT, ROOT
+from support.cli import CKPT, ROOT, needs_plain_build
 from support.runs import step_file, steps
 
 
@@ -11,6 +11,7 @@ def run(*arguments):
     return done.stdout
 
 
+@needs_plain_build
 def test_the_example_builds_against_the_installed_package_and_resumes(tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"
     run("cmake", "--install", CKPT.parent, "--prefix", prefix)

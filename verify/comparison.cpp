@@ -86,8 +86,8 @@ class Comparer {
     }
     if (options_.only.empty())
       compare_settings(sources_[0]->catalog().manifest(), sources_[1]->catalog().manifest(), result_);
-    std::ranges::stable_partition(result_.settings,
-                                  [](const ChangedSetting& one) { return !one.key.starts_with("storages."); });
+    std::stable_partition(result_.settings.begin(), result_.settings.end(),
+                          [](const ChangedSetting& one) { return !one.key.starts_with("storages."); });
     CKPT_TRY(compare_fields(work));
     return std::move(result_);
   }

@@ -81,11 +81,9 @@ Status RunFolder::settle_steps(const Survey& survey, const Work& work) {
   std::vector<StepNames> unwanted;
   for (const StepNames& names : survey.listing.steps) {
     if (survey.listing.rolled_back(names.step)) continue;
-    if (names.step > survey.chosen->step) {
-      unwanted.push_back(names);
-    } else if (names.markers.empty() && names.step == survey.chosen->step) {
+    if (names.markers.empty() && names.step == survey.chosen->step) {
       CKPT_TRY(mark(*survey.chosen, true));
-    } else if (names.markers.empty() && !CKPT_TRY(adopt(names, work))) {
+    } else if (names.step > survey.chosen->step || (names.markers.empty() && !CKPT_TRY(adopt(names, work)))) {
       unwanted.push_back(names);
     }
   }

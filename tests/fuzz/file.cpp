@@ -33,7 +33,8 @@ void write_and_read(testing::SimulatedFileSystem& fs, const Manifest& manifest, 
   const State state = State::create(manifest.plan).value();
   std::size_t next = 0;
   for (const std::span<std::byte> field : state.spans()) {
-    for (std::byte& byte : field) byte = static_cast<std::byte>(input[next++ % input.size()] * 37 + input.size());
+    for (std::byte& byte : field)
+      byte = static_cast<std::byte>(input[next++ % input.size()] * std::size_t{37} + input.size());
   }
   const std::unique_ptr<Source> source = MemorySource::make(manifest, state.spans()).value();
   require(write_checkpoint(fs, "whole", *source, {}, kAlone).has_value(), "what can be read can be written");

@@ -115,7 +115,7 @@ class Converter {
   }
 
   nb::object put(const Value& value) {
-    return std::visit([this](const auto& kind) { return put(kind); }, value.variant());
+    return std::visit([this](const auto& kind) { return this->put(kind); }, value.variant());
   }
 
   nb::object put(const Value::Tuple& tuple) { return nb::tuple(put(tuple.items)); }

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "format/foreign/gguf.h"
+#include "verify/clones.h"
 
 namespace ckpt {
 namespace {
@@ -38,9 +39,8 @@ std::optional<Encoding> encoding_of(DType dtype) {
 
 // Whether any element is special or, with `negative_mask` equal to `signs`, below zero. It tests a word of elements at
 // a time: adding `bias` to a magnitude carries into its sign bit exactly when it is special, and never further.
-__attribute__((target_clones("avx2", "default"))) bool any_suspect(const std::byte* bytes, std::size_t words,
-                                                                   std::uint64_t signs, std::uint64_t bias,
-                                                                   std::uint64_t negative_mask) {
+CKPT_ALSO_FOR_AVX2 bool any_suspect(const std::byte* bytes, std::size_t words, std::uint64_t signs, std::uint64_t bias,
+                                    std::uint64_t negative_mask) {
   std::uint64_t found = 0;
   for (std::size_t index = 0; index < words; ++index) {
     std::uint64_t word = 0;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "verify/clones.h"
 #include "verify/hyperparameters.h"
 
 namespace ckpt {
@@ -38,9 +39,8 @@ bool breaks(const Bound& bound, float first, float second) {
   return first * first > bound.factor * (second + bound.floor);
 }
 
-__attribute__((target_clones("avx2", "default"))) std::uint32_t count_breaks(Bound bound, const std::byte* first,
-                                                                             const std::byte* second,
-                                                                             std::size_t count) {
+CKPT_ALSO_FOR_AVX2 std::uint32_t count_breaks(Bound bound, const std::byte* first, const std::byte* second,
+                                              std::size_t count) {
   std::uint32_t found = 0;
   for (std::size_t index = 0; index < count; ++index) {
     found += breaks(bound, float_at(first, index), float_at(second, index)) ? 1 : 0;

@@ -171,7 +171,8 @@ std::string encode_flags(const TrainFlags& flags) {
   Json object = Json::object();
   for (const Flag& flag : kFlags) {
     const Value value = flag_value(flag, flags);
-    if (value != "" && value != Value::List()) object[key_of(flag)] = plain_json(value);
+    const bool unset = value == "" || value == Value::List() || value.count().value_or(flag.least) < flag.least;
+    if (!unset) object[key_of(flag)] = plain_json(value);
   }
   return object.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

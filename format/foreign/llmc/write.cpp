@@ -108,7 +108,8 @@ class LlmcWriter {
   Status append_shuffle(OutFile& file, const Value& loader) {
     for (const std::string_view key : kLlmcShuffleKeys) {
       const auto* ref = loader[key].as<Value::Ref>();
-      const std::size_t field = CKPT_TRY(catalog_.find_field(ref != nullptr ? std::string_view(ref->name) : key, FieldKind::data));
+      const std::size_t field =
+          CKPT_TRY(catalog_.find_field(ref != nullptr ? std::string_view(ref->name) : key, FieldKind::data));
       std::string count;
       if (key != kLlmcShuffleKeys.back()) append_little(count, catalog_.field(field).elements);
       file.append(std::move(count));

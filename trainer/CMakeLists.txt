@@ -5,6 +5,7 @@ add_library(
   ckpt_trainer STATIC
   checkpoint.cpp
   flags.cpp
+  inputs.cpp
   loop.cpp
   sampler.cpp
   settings.cpp

@@ -10,7 +10,6 @@
 
 namespace ckpt {
 
-inline constexpr const char* kTokenizerName = "tokenizer.bin";
 inline constexpr std::uint64_t kSamplerSeed = 1337;
 
 struct Progress {

@@ -125,7 +125,7 @@ Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagV
 
   FlagValues values = layered(given, stored);
   if (settings.source != nullptr) {
-    settings.import = CKPT_TRY(find_gpt2(*settings.source));
+    settings.import = CKPT_TRY(find_import(*settings.source));
     FlagValues fixed = size_flags(settings.import->config);
     if (step != nullptr && stored.contains("seed")) fixed["seed"] = stored["seed"];
     CKPT_TRY(check_sizes_agree(given, fixed, settings));

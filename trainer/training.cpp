@@ -5,6 +5,7 @@
 #include "format/io/files.h"
 #include "format/io/memory.h"
 #include "format/layout/checked.h"
+#include "trainer/inputs.h"
 #include "trainer/kernels/isa.h"
 #include "trainer/model/init.h"
 #include "verify/health.h"
@@ -12,63 +13,10 @@
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kGpt2Vocab = 50257;
 constexpr std::uint64_t kMaxFlagsBytes = 64 << 20;
 
-// The data, and what its tokens mean.
-struct Inputs {
-  Dataset train;
-  std::optional<Dataset> val;
-  std::string tokenizer_file;  // empty if there is none
-  std::optional<Vocabulary> tokenizer;
-};
-
-// A tokenizer that is not given again comes from the checkpoint, so its file need not outlive the first save.
-Result<std::string> read_tokenizer(FileSystem& fs, const TrainRequest& request, const Settings& settings) {
-  const std::optional<std::size_t> attached =
-      settings.source != nullptr ? settings.source->catalog().find(kTokenizerName) : std::nullopt;
-  const bool named =
-      settings.start == Start::resume ? request.given.contains("tokenizer") : !settings.flags.tokenizer.empty();
-  if (named || (!attached && !settings.flags.tokenizer.empty())) {
-    const std::string file = CKPT_TRY(read_whole(fs, settings.flags.tokenizer, Vocabulary::kMaxFileBytes));
-    CKPT_TRY(at(settings.flags.tokenizer, Vocabulary::parse(file)));
-    return file;
-  }
-  if (!attached) return "";
-  const std::size_t field = attached.value();
-  std::string file(std::min(settings.source->catalog().field(field).bytes, Vocabulary::kMaxFileBytes), '\0');
-  CKPT_TRY(read_range(*settings.source, field, 0, writable_bytes_of(file)));
-  return file;
-}
-
-Result<Inputs> open_inputs(FileSystem& fs, const TrainRequest& request, Settings& settings) {
-  TrainFlags& flags = settings.flags;
-  Inputs inputs;
-  inputs.train = CKPT_TRY(open_dataset(fs, flags.train));
-  if (!flags.val.empty()) inputs.val = CKPT_TRY(open_dataset(fs, flags.val));
-  inputs.tokenizer_file = CKPT_TRY(read_tokenizer(fs, request, settings));
-  if (!inputs.tokenizer_file.empty()) inputs.tokenizer = CKPT_TRY(Vocabulary::parse(inputs.tokenizer_file));
-
-  const bool text = inputs.train.is_text() || (inputs.val && inputs.val->is_text());
-  if (flags.vocab == 0)
-    flags.vocab = inputs.tokenizer ? inputs.tokenizer->size() : inputs.train.is_text() ? kByteVocab : kGpt2Vocab;
-  if (text && flags.vocab < kByteVocab) {
-    return fail(Code::BadUsage, "text is read as bytes, which needs a vocabulary of {}; --vocab is {}.", kByteVocab,
-                flags.vocab);
-  }
-  if (text && inputs.tokenizer && !inputs.tokenizer->starts_with_bytes()) {
-    return fail(Code::BadUsage,
-                "text is read as bytes, which are not this tokenizer's tokens. Give token shards instead.");
-  }
-  if (inputs.tokenizer && static_cast<std::uint64_t>(inputs.tokenizer->end_of_text()) >= flags.vocab) {
-    return fail(Code::BadUsage, "the tokenizer's end of text, {}, is beyond the model's vocabulary of {}.",
-                inputs.tokenizer->end_of_text(), flags.vocab);
-  }
-  return inputs;
-}
-
 Result<Plan> plan_of(const Settings& settings, const ModelConfig& config, const Inputs& inputs) {
-  Plan plan = settings.import ? settings.import->plan : gpt2_plan(config);
+  Plan plan = settings.import ? settings.import->plan : model_plan(config);
   for (Storage& storage : plan) {
     if (settings.goes_on()) continue;
     storage.role = Role::trainable;
@@ -78,12 +26,8 @@ Result<Plan> plan_of(const Settings& settings, const ModelConfig& config, const 
     return at(settings.source->path(),
               fail(Code::BadUsage, "this has no optimizer state to go on from. Use --init to train its weights."));
   }
-  if (!inputs.tokenizer_file.empty()) {
-    plan.push_back({.name = kTokenizerName,
-                    .role = Role::state,
-                    .dtype = DType::u8,
-                    .shape = {inputs.tokenizer_file.size()},
-                    .attachment = true});
+  for (const auto& [name, file] : inputs.files) {
+    plan.push_back({.name = name, .role = Role::state, .dtype = DType::u8, .shape = {file.size()}, .attachment = true});
   }
   return plan;
 }
@@ -103,8 +47,8 @@ Status check_memory(const Plan& plan, const ModelConfig& config, const TrainFlag
 Result<State> load_state(const Settings& settings, const ModelConfig& config, const Inputs& inputs, Plan plan,
                          const Work& work) {
   State state = CKPT_TRY(State::create(std::move(plan)));
-  if (!inputs.tokenizer_file.empty()) {
-    std::ranges::copy(bytes_of(inputs.tokenizer_file), state.bytes(state.plan().size() - 1).begin());
+  for (const auto& [name, file] : inputs.files) {
+    std::ranges::copy(bytes_of(file), state.bytes(state.find(name).value()).begin());
   }
   if (!settings.import) {
     initialise_gpt2(config, static_cast<std::uint32_t>(settings.flags.seed), state);
@@ -113,8 +57,8 @@ Result<State> load_state(const Settings& settings, const ModelConfig& config, co
   // A resumed step has just been examined.
   if (settings.start != Start::resume)
     CKPT_TRY(examine(*settings.source, check_health, work).and_then(&Examination::verdict));
-  CKPT_TRY(load_gpt2(*settings.source, *settings.import, settings.goes_on() ? Take::weights_and_moments : Take::weights,
-                     state, work));
+  CKPT_TRY(load_import(*settings.source, *settings.import,
+                       settings.goes_on() ? Take::weights_and_moments : Take::weights, state, work));
   return state;
 }
 
@@ -156,7 +100,7 @@ Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, 
 
 // Everything but the run folder.
 Result<Training> assemble(FileSystem& fs, const TrainRequest& request, Settings& settings, const Work& work) {
-  Inputs inputs = CKPT_TRY(open_inputs(fs, request, settings));
+  Inputs inputs = CKPT_TRY(open_inputs(fs, request, settings, work));
   const TrainFlags& flags = settings.flags;
   const ModelConfig config{flags.layers, flags.heads, flags.channels, flags.context, flags.vocab};
   CKPT_TRY(check_config(config));
@@ -177,8 +121,6 @@ Result<Training> assemble(FileSystem& fs, const TrainRequest& request, Settings&
 
   State state = CKPT_TRY(load_state(settings, config, inputs, std::move(plan), work));
   Gpt2 model = CKPT_TRY(Gpt2::create(config, state, flags.batch, flags.seq));
-  Vocabulary vocabulary =
-      inputs.tokenizer.value_or(inputs.train.is_text() ? Vocabulary::bytes() : Vocabulary::numbers(config.vocab));
   return Training{flags,
                   Work{work.threads},
                   config,
@@ -186,7 +128,7 @@ Result<Training> assemble(FileSystem& fs, const TrainRequest& request, Settings&
                   std::move(model),
                   std::move(train),
                   std::move(val),
-                  std::move(vocabulary),
+                  std::move(inputs.vocabulary),
                   std::move(progress),
                   settings.start == Start::resume};
 }

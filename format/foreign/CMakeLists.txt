@@ -12,8 +12,10 @@ target_sources(
           core/json_value.cpp
           core/store.cpp
           core/values.cpp
-          gpt2/find.cpp
-          gpt2/restyle.cpp
+          model/architecture.cpp
+          model/find.cpp
+          model/restyle.cpp
+          model/side_files.cpp
           hf/folder.cpp
           hf/model_order.cpp
           hf/safetensors.cpp

@@ -9,9 +9,9 @@
 #include "format/foreign/core/json_value.h"
 #include "format/foreign/core/limits.h"
 #include "format/foreign/core/values.h"
-#include "format/foreign/gpt2/restyle.h"
 #include "format/foreign/hf/write.h"
 #include "format/foreign/llmc/write.h"
+#include "format/foreign/model/restyle.h"
 #include "format/foreign/torch/write.h"
 
 namespace ckpt::foreign {

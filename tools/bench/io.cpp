@@ -71,7 +71,7 @@ Result<IoReport> measure(const Path& path, const State& state, unsigned repeats)
 
 Result<IoReport> bench_io(const std::filesystem::path& folder, unsigned repeats) {
   CKPT_TRY(make_folders(posix_file_system(), folder));
-  const State state = CKPT_TRY(State::create(gpt2_plan(kGpt2Small)));
+  const State state = CKPT_TRY(State::create(model_plan(kGpt2Small)));
   fill_randomly(state);
   const Path path = temporary_path(folder / "bench.ckpt");
   Result<IoReport> report = measure(path, state, repeats);

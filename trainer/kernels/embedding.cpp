@@ -7,22 +7,16 @@ namespace ckpt {
 
 using namespace kernels;
 
-namespace {
-
-// A lone addition rounds alike at any width, and waits for memory at any width, so it needs no dispatch.
-void add(const float* a, const float* b, float* out, Range range) {
-#pragma omp simd
-  for (std::size_t i = range.begin; i < range.end; ++i) out[i] = a[i] + b[i];
-}
-
-}  // namespace
-
 void embedding_forward(std::span<const std::int32_t> tokens, std::size_t seq, std::size_t channels,
                        const float* token_table, const float* position_table, float* out) {
   parallel_ranges(tokens.size(), 1, channels, [&](Range rows) {
     for (std::size_t row = rows.begin; row < rows.end; ++row) {
       const float* const token = token_table + static_cast<std::size_t>(tokens[row]) * channels;
-      add(token, position_table + row % seq * channels, out + row * channels, {0, channels});
+      if (position_table == nullptr) {
+        std::copy_n(token, channels, out + row * channels);
+      } else {
+        active_kernels().add(token, position_table + row % seq * channels, out + row * channels, {0, channels});
+      }
     }
   });
 }
@@ -33,7 +27,7 @@ void embedding_backward_tokens(std::span<const std::int32_t> tokens, std::size_t
   parallel_ranges(channels, kGroup, tokens.size(), [&](Range cols) {
     for (std::size_t row = 0; row < tokens.size(); ++row) {
       float* const sum = d_token_table + static_cast<std::size_t>(tokens[row]) * channels;
-      add(sum, d_out + row * channels, sum, cols);
+      active_kernels().add(sum, d_out + row * channels, sum, cols);
     }
   });
 }

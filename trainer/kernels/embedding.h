@@ -7,7 +7,7 @@
 
 namespace ckpt {
 
-// out[b, t] = token_table[tokens[b, t]] + position_table[t], in rows of `channels` floats.
+// out[b, t] = token_table[tokens[b, t]] + position_table[t], in rows of `channels` floats. The latter may be null.
 void embedding_forward(std::span<const std::int32_t> tokens, std::size_t seq, std::size_t channels,
                        const float* token_table, const float* position_table, float* out);
 

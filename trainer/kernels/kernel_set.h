@@ -40,6 +40,7 @@ struct Product {
   const float* other = nullptr;
   float* slope = nullptr;
   float* row_sums = nullptr;  // receives a(i, 0) + a(i, 1) + ...; only if a's outer stride is 1
+  bool continues = false;  // the chains start from `out`, and not from the bias
 };
 
 // A panel of b, kBlockDepth x kPanelCols, stays in the L2 cache while a block of a passes through the L1 cache a tile
@@ -85,6 +86,11 @@ struct KernelSet {
   void (*norm_forward)(const LayerNorm&, Range rows);
   void (*norm_backward_input)(const LayerNorm&, const LayerNormGradients&, Range rows);
   void (*norm_backward_parameters)(const LayerNorm&, const LayerNormGradients&, Range cols);
+
+  void (*add)(const float* a, const float* b, float* out, Range range);
+  void (*swiglu_forward)(std::size_t width, const float* gate_up, float* hidden);
+  void (*swiglu_backward)(std::size_t width, const float* gate_up, const float* d_hidden, float* d_gate_up);
+  void (*rotate)(float* row, std::size_t heads, std::size_t half, const float* angles, float direction);
 
   // Replaces a row by scale * softmax(row), and returns the logarithm of the sum of its exponentials.
   double (*softmax)(float* row, std::size_t count, float scale);

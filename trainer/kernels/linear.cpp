@@ -86,7 +86,7 @@ void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in
 }
 
 void linear_backward_input(const LinearShape& shape, const float* d_out, const float* weight, float* d_in,
-                           const float* in_slope) {
+                           const InputGradientExtras& extras) {
   multiply({.rows = shape.rows,
             .cols = shape.inputs,
             .depth = shape.outputs,
@@ -94,8 +94,8 @@ void linear_backward_input(const LinearShape& shape, const float* d_out, const f
             .b = {weight, 1, shape.inputs},
             .out = d_in,
             .out_stride = shape.inputs,
-            .finish = in_slope != nullptr ? Finish::Multiply : Finish::Keep,
-            .other = in_slope});
+            .finish = extras.slope != nullptr ? Finish::Multiply : Finish::Keep,
+            .other = extras.slope, .continues = extras.continues});
 }
 
 void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,

@@ -27,9 +27,14 @@ void linear_forward(const LinearShape& shape, const float* in, const float* weig
 void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const float* weight, float* out,
                         const LinearExtras& extras = {});
 
-// d_in = d_out * weight, summed in order of outputs; then times in_slope[rows, inputs] if there is one.
+struct InputGradientExtras {
+  const float* slope = nullptr;  // [rows, inputs]; multiplies the sum
+  bool continues = false;        // the sum goes on from d_in, for an input that feeds several layers
+};
+
+// d_in = d_out * weight, summed in order of outputs.
 void linear_backward_input(const LinearShape& shape, const float* d_out, const float* weight, float* d_in,
-                           const float* in_slope = nullptr);
+                           const InputGradientExtras& extras = {});
 
 // d_weight = d_out^T * in, summed in order of rows. Given a d_bias, it does linear_backward_bias on the way.
 void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,

@@ -23,6 +23,14 @@ inline double portable_log(double x) {
   return exponent * std::numbers::ln2 + 2 * s * series + x * 0;
 }
 
+// e^x within 1e-12 of itself, for x in [-700, 700]: a series for e^(x / 1024), squared ten times.
+inline double portable_exp(double x) {
+  double result = 1;
+  for (int term = 18; term > 0; --term) result = 1 + result * (x / 1024) / term;
+  for (int squaring = 0; squaring < 10; ++squaring) result *= result;
+  return result;
+}
+
 struct CosSin {
   double cos, sin;
 };

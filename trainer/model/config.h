@@ -1,23 +1,14 @@
-// The sizes of a GPT-2, and the plan of its parameters.
+// The plan of a model's tensors, and how they start.
 #pragma once
 
 #include <cstdint>
 
-#include "format/layout/plan.h"
-#include "format/result.h"
+#include "format/file/state.h"
+#include "format/foreign/model/architecture.h"
 
 namespace ckpt {
 
-struct ModelConfig {
-  std::uint64_t layers = 0, heads = 0, channels = 0, context = 0, vocab = 0;
-
-  bool operator==(const ModelConfig&) const = default;
-};
-
-// Everything else in this folder expects a configuration that passes. No size of its parameters then overflows.
-[[nodiscard]] Status check_config(const ModelConfig& config);
-
-// Trainable f32 storages in model order, under Hugging Face's names. Matrices are [out, in].
-[[nodiscard]] Plan gpt2_plan(const ModelConfig& config);
+// A storage of f32 for each of model_tensors(config): trainable, but for batch norm's running statistics.
+[[nodiscard]] Plan model_plan(const ModelConfig& config);
 
 }  // namespace ckpt

@@ -41,7 +41,7 @@ void backward_linear(const LinearShape& shape, const Affine& layer, const float*
   } else if (layer.bias.gradient != nullptr) {
     linear_backward_bias(shape, d_out, layer.bias.gradient);
   }
-  linear_backward_input(shape, d_out, layer.weight.values, d_in, in_slope);
+  linear_backward_input(shape, d_out, layer.weight.values, d_in, {in_slope});
 }
 
 }  // namespace

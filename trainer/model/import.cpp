@@ -35,22 +35,14 @@ Status convert_field(const Source& source, const Conversion& conversion) {
 
 }  // namespace
 
-Value config_value(const ModelConfig& config) {
-  return foreign::own_gpt2_metadata({.context = config.context,
-                                     .vocab = config.vocab,
-                                     .layers = config.layers,
-                                     .heads = config.heads,
-                                     .channels = config.channels});
-}
-
-Result<Import> find_gpt2(const Source& source) {
+Result<Import> find_import(const Source& source) {
   foreign::FoundGpt2 found = CKPT_TRY(foreign::find_gpt2(source));
   const ModelConfig config{found.sizes.layers, found.sizes.heads, found.sizes.channels, found.sizes.context,
                            found.sizes.vocab};
   if (const Status valid = check_config(config); !valid) {
     return at(source.path(), fail(Code::MalformedFile, "the model's sizes are impossible: {}", valid.error().message));
   }
-  Import import{config, gpt2_plan(config), std::move(found.parameters)};
+  Import import{config, model_plan(config), std::move(found.parameters)};
   for (std::size_t index = 0; index < import.plan.size(); ++index) {
     Storage& ours = import.plan[index];
     const Storage& theirs = source.catalog().plan()[import.origins.at(index).storage];
@@ -61,7 +53,7 @@ Result<Import> find_gpt2(const Source& source) {
   return import;
 }
 
-Status load_gpt2(const Source& source, const Import& import, Take take, const State& state, const Work& work) {
+Status load_import(const Source& source, const Import& import, Take take, const State& state, const Work& work) {
   const Layout& layout = source.catalog().layout();
   FieldSpans whole(layout.fields().size());
   std::vector<Conversion> conversions;

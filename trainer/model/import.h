@@ -4,27 +4,24 @@
 #include <vector>
 
 #include "format/file/source.h"
-#include "format/foreign/gpt2/find.h"
+#include "format/foreign/model/find.h"
 #include "trainer/model/config.h"
 
 namespace ckpt {
 
 struct Import {
   ModelConfig config;
-  Plan plan;                                    // gpt2_plan(config), with the source's roles, steps and initialisation
+  Plan plan;                                    // model_plan(config), with the source's roles, steps and initialisation
   std::vector<foreign::Gpt2Parameter> origins;  // by storage of that plan
 };
 
-// The "model" entry of a trainer's metadata.
-[[nodiscard]] Value config_value(const ModelConfig& config);
-
 // It reads no tensor.
-[[nodiscard]] Result<Import> find_gpt2(const Source& source);
+[[nodiscard]] Result<Import> find_import(const Source& source);
 
 enum class Take { weights, weights_and_moments };
 
 // The State's plan starts with the import's, perhaps with other roles.
-[[nodiscard]] Status load_gpt2(const Source& source, const Import& import, Take take, const State& state,
-                               const Work& work);
+[[nodiscard]] Status load_import(const Source& source, const Import& import, Take take, const State& state,
+                                 const Work& work);
 
 }  // namespace ckpt

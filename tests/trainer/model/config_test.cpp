@@ -28,7 +28,7 @@ TEST_CASE("a configuration that cannot be built is refused by its flag") {
 }
 
 TEST_CASE("the plan of GPT-2 small has its published size and Hugging Face's names") {
-  const Plan plan = gpt2_plan(kGpt2Small);
+  const Plan plan = model_plan(kGpt2Small);
   Size parameters = 0;
   for (const Storage& storage : plan) parameters = parameters + Size::product(storage.shape);
   CHECK(parameters.saturated() == 124'439'808);
@@ -68,7 +68,7 @@ TEST_CASE("normal draws are PyTorch's, for whole blocks, ragged tails and tensor
 // From PyTorch 2.13: manual_seed(7), then normal_ on each matrix in model order.
 TEST_CASE("a new model has GPT-2's starting values") {
   const ModelConfig config{.layers = 2, .heads = 1, .channels = 6, .context = 5, .vocab = 11};
-  State state = State::create(gpt2_plan(config)).value();
+  State state = State::create(model_plan(config)).value();
   for (const std::span<std::byte> field : state.spans()) std::fill(field.begin(), field.end(), std::byte{1});
   initialise_gpt2(config, 7, state);
   const std::pair<const char*, Doubles> first_and_last[] = {{"wte.weight", {-0.016402690, 0.007834909}},

@@ -64,7 +64,7 @@ Doubles reference_logits(const std::vector<Doubles>& w, const Batch& batch) {
 
 TEST_CASE("in an odd shape the loss matches a plain model, and the gradients its finite differences") {
   const Batch batch(3, 7);
-  const State state = random_state(gpt2_plan(kOdd));
+  const State state = random_state(model_plan(kOdd));
   const std::vector<Doubles> weights = wide_weights(state);
   const auto loss_at = [&](const auto& w) {
     return reference::cross_entropy(reference_logits(w, batch), batch.targets);
@@ -94,7 +94,7 @@ TEST_CASE("in an odd shape the loss matches a plain model, and the gradients its
 
 TEST_CASE("decoding token by token gives the plain model's probabilities, and can start again") {
   const Batch batch(2, kOdd.context);
-  const State state = random_state(gpt2_plan(kOdd));
+  const State state = random_state(model_plan(kOdd));
   const Doubles logits = reference_logits(wide_weights(state), batch);
   Gpt2 model = batch.model(state);
   CHECK(model.next_probabilities(0, 1).empty());
@@ -110,7 +110,7 @@ TEST_CASE("decoding token by token gives the plain model's probabilities, and ca
 // Everything that two updates from a seed produce.
 std::vector<Floats> train_briefly() {
   const Batch batch(3, 37);
-  State state = State::create(gpt2_plan(kOdd)).value();
+  State state = State::create(model_plan(kOdd)).value();
   initialise_gpt2(kOdd, 5, state);
   Gpt2 model = batch.model(state);
   std::vector<Floats> outputs;
@@ -144,13 +144,13 @@ TEST_CASE("training gives the same bytes on AVX2 and on AVX-512" * doctest::skip
 
 TEST_CASE("frozen storages get no gradient, and the others get the same bytes, in any order of the plan") {
   const Batch batch(3, 7);
-  const State whole = random_state(gpt2_plan(kOdd));
+  const State whole = random_state(model_plan(kOdd));
   Gpt2 expected = batch.model(whole);
   const float loss = expected.loss_and_gradients(batch.inputs, batch.targets);
 
   for (const std::string_view learns : {"bias", "weight", "h.1.mlp.c_fc", "wpe", "ln_f", "nothing"}) {
     CAPTURE(learns);
-    Plan plan = gpt2_plan(kOdd);
+    Plan plan = model_plan(kOdd);
     for (Storage& storage : plan) {
       if (storage.name.find(learns) == std::string::npos) storage.role = Role::frozen;
     }
@@ -169,7 +169,7 @@ TEST_CASE("frozen storages get no gradient, and the others get the same bytes, i
 
 TEST_CASE("the passes run on a state that cannot be written") {
   const Batch batch(1, 5);
-  const State state = random_state(gpt2_plan(kOdd));
+  const State state = random_state(model_plan(kOdd));
   REQUIRE(mprotect(state.bytes(0).data(), state.layout().extent(), PROT_READ) == 0);
   Gpt2 model = batch.model(state);
   CHECK(std::isfinite(model.loss_and_gradients(batch.inputs, batch.targets)));
@@ -178,7 +178,7 @@ TEST_CASE("the passes run on a state that cannot be written") {
 
 TEST_CASE("a NaN in any parameter reaches the loss and the gradient's norm") {
   const Batch batch(1, 5);
-  const State state = random_state(gpt2_plan(kOdd));
+  const State state = random_state(model_plan(kOdd));
   Gpt2 model = batch.model(state);
   for (std::size_t i = 0; i < state.plan().size(); ++i) {
     const float before = std::exchange(state.floats(i)[3], NAN);
@@ -194,7 +194,7 @@ TEST_CASE("a state, a shape or a batch that does not fit the model is refused") 
     const Result<Gpt2> model = Gpt2::create(kOdd, State::create(plan).value(), batch, seq);
     return model ? std::nullopt : std::optional(model.error().code);
   };
-  const Plan good = gpt2_plan(kOdd);
+  const Plan good = model_plan(kOdd);
   CHECK(refusal(good, 0, 1) == Code::BadUsage);
   CHECK(refusal(good, 1, kOdd.context + 1) == Code::BadUsage);
   CHECK(refusal(good, std::uint64_t{1} << 60, 32) == Code::OutOfMemory);

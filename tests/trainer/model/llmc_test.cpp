@@ -50,7 +50,7 @@ class Words {
 };
 
 TEST_CASE("the logits, the loss and every gradient are llm.c's" * doctest::skip(shared_missing())) {
-  const State state = State::create(gpt2_plan(kConfig)).value();
+  const State state = State::create(model_plan(kConfig)).value();
   const std::vector<Floats> weights = Words("data/llmc/model.bin").tensors(state);
   for (std::size_t i = 0; i < weights.size(); ++i)
     std::copy(weights[i].begin(), weights[i].end(), state.floats(i).begin());

@@ -9,6 +9,7 @@
 #include "trainer/kernels/vector/softmax-inl.h"
 #include "trainer/kernels/vector/attention-inl.h"
 #include "trainer/kernels/vector/layer_norm-inl.h"
+#include "trainer/kernels/vector/elementwise-inl.h"
 #include "trainer/kernels/vector/adamw-inl.h"
 // clang-format on
 
@@ -27,6 +28,10 @@ constexpr KernelSet kKernels{
     .norm_forward = norm_forward,
     .norm_backward_input = norm_backward_input,
     .norm_backward_parameters = norm_backward_parameters,
+    .add = add,
+    .swiglu_forward = swiglu_row,
+    .swiglu_backward = swiglu_row_backward,
+    .rotate = rotate_row,
     .softmax = softmax_row,
     .sum_of_squares = sum_of_squares,
     .adamw = adamw,

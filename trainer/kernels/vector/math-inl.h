@@ -1,4 +1,4 @@
-// The exponential and GELU, from exactly rounded operations.
+// The exponential, the sigmoid and GELU, from exactly rounded operations.
 
 namespace ckpt::kernels::CKPT_TARGET {
 
@@ -25,6 +25,13 @@ constexpr float kExpLimit = 88.0F;
   return series * low_bits_as_exponent(biased);
 }
 
+// 1 / (1 + e^x)
+[[gnu::always_inline]] inline Vec sigmoid_of_minus(Vec x) {
+  const Vec one = broadcast(1.0F);
+  const Vec limit = broadcast(kExpLimit);
+  return one / (one + exponential(if_less(limit, x, limit, x)));
+}
+
 struct Gelu {
   Vec value, slope;
 };
@@ -34,11 +41,10 @@ struct Gelu {
   constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = kLinear * 0.044715;
   const Vec one = broadcast(1.0F);
-  const Vec limit = broadcast(kExpLimit);
   const Vec square = x * x;
   const Vec power =
       x * mul_add(square, broadcast(static_cast<float>(-kCubic)), broadcast(static_cast<float>(-kLinear)));
-  const Vec gate = one / (one + exponential(if_less(limit, power, limit, power)));
+  const Vec gate = sigmoid_of_minus(power);
   const Vec value = x * gate;
   const Vec rate = mul_add(square, broadcast(static_cast<float>(3 * kCubic)), broadcast(static_cast<float>(kLinear)));
   return {value, mul_add(value * (one - gate), rate, gate)};

@@ -136,9 +136,10 @@ inline void multiply_narrow_tile(Tile tile, std::size_t rows, std::size_t cols) 
 inline void multiply_panel(const Product& p, const PackedBlock& block, const float* panel, Range rows, Range cols,
                            Range depth, PanelPrefetcher next_panel) {
   const std::size_t stride = p.out_stride;
+  const bool resumes = depth.begin != 0 || p.continues;
   const bool finishes = depth.end == p.depth && p.finish != Finish::Keep;
   const float* const second = !finishes ? nullptr : p.other != nullptr ? p.other : p.slope;
-  Tile tile{depth.size(), block.first, panel, kTileCols, kZeros.data(), depth.begin == 0 ? 0 : stride, nullptr, stride};
+  Tile tile{depth.size(), block.first, panel, kTileCols, kZeros.data(), resumes ? stride : 0, nullptr, stride};
   for (std::size_t row = rows.begin; row < rows.end; row += kTileRows) {
     const std::size_t height = std::min(kTileRows, rows.end - row);
     const std::size_t below = std::min(kTileRows, rows.end - row - height);
@@ -155,7 +156,7 @@ inline void multiply_panel(const Product& p, const PackedBlock& block, const flo
 
       tile.b = panel + (col - cols.begin) * depth.size();
       tile.out = p.out + offset;
-      if (depth.begin != 0) {
+      if (resumes) {
         tile.start = tile.out;
       } else if (p.bias != nullptr) {
         tile.start = p.bias + col;

@@ -1,4 +1,4 @@
-#include "format/foreign/gpt2/restyle.h"
+#include "format/foreign/model/restyle.h"
 
 #include <algorithm>
 #include <map>

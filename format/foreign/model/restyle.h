@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "format/foreign/gpt2/find.h"
+#include "format/foreign/model/find.h"
 #include "format/io/file_system.h"
 
 namespace ckpt::foreign {

@@ -1,4 +1,4 @@
-#include "format/foreign/gpt2/find.h"
+#include "format/foreign/model/find.h"
 
 #include <algorithm>
 

@@ -4,6 +4,7 @@ add_library(
   json.cpp
   open.cpp
   parallel.cpp
+  ranks.cpp
   text.cpp
   layout/dtype.cpp
   layout/floats.cpp
@@ -23,6 +24,7 @@ add_library(
   file/manifest_encode.cpp
   file/manifest_rules.cpp
   file/reader.cpp
+  file/shares.cpp
   file/source.cpp
   file/state.cpp
   file/value.cpp
@@ -35,7 +37,8 @@ add_library(
   run/recovery.cpp
   run/run_folder.cpp
   run/snapshot.cpp
-  run/survey.cpp)
+  run/survey.cpp
+  run/together.cpp)
 target_link_libraries(ckpt_format PUBLIC fmt::fmt tl::expected nlohmann_json::nlohmann_json Boost::headers
                                          Threads::Threads PRIVATE PkgConfig::xxhash)
 

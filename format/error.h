@@ -69,6 +69,7 @@ enum class Fault { rejected = 1, usage = 2, system = 3 };
   X(LossyConversion, rejected)                 \
   X(NoSuchField, rejected)                     \
   X(PlanMismatch, rejected)                    \
+  X(ShapeMismatch, rejected)                   \
   X(BadData, rejected)                         \
   X(DataChanged, rejected)                     \
   X(Diverged, rejected)                        \

@@ -5,6 +5,7 @@
 #include <boost/algorithm/hex.hpp>
 #include <boost/locale/utf.hpp>
 #include <charconv>
+#include <cmath>
 #include <iterator>
 
 namespace ckpt {
@@ -88,6 +89,14 @@ std::optional<std::uint64_t> parse_count(std::string_view digits) {
   const char* end = digits.data() + digits.size();
   const std::from_chars_result parsed = std::from_chars(digits.data(), end, number);
   if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
+  return number;
+}
+
+std::optional<double> parse_amount(std::string_view text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const std::from_chars_result parsed = std::from_chars(text.data(), end, number);
+  if (parsed.ec != std::errc() || parsed.ptr != end || !std::isfinite(number) || number < 0) return std::nullopt;
   return number;
 }
 

@@ -21,5 +21,7 @@ namespace ckpt {
 
 // The number that `digits` spells, if it is decimal digits alone and fits.
 [[nodiscard]] std::optional<std::uint64_t> parse_count(std::string_view digits);
+// The same for a finite decimal number that is not negative, such as 0.5 or 3e-4.
+[[nodiscard]] std::optional<double> parse_amount(std::string_view text);
 
 }  // namespace ckpt

@@ -170,11 +170,9 @@ Result<Training> prepare_training(FileSystem& fs, const TrainRequest& request,
   Survey survey;
   if (run) survey = CKPT_TRY(run->survey(work));
 
-  const OpenOptions open_options{
-      check_health, work, [&](const Skipped& skipped) {
-        on_event({"skipped", skipped.step, say("Skipped step {}: ", skipped.step) + describe(skipped.why),
-                  skipped.why.code});
-      }};
+  const OpenOptions open_options{check_health, work, [&](const Skipped& skipped) {
+                                   on_event({"skipped", skipped.step, skipped.text(), skipped.why.code});
+                                 }};
   Settings settings =
       CKPT_TRY(settle(fs, request, run_json, survey.chosen ? survey.chosen->reader.get() : nullptr, open_options));
   Training training = CKPT_TRY(assemble(fs, request, settings, work));

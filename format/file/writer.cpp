@@ -4,7 +4,6 @@
 #include <map>
 #include <mutex>
 
-#include "format/file/frame.h"
 #include "format/file/limits.h"
 
 namespace ckpt {
@@ -17,6 +16,39 @@ constexpr std::uint64_t kBatchBytes = 4 * kPieceBytes;
 constexpr unsigned kMinWriters = 2;
 constexpr unsigned kMaxWriters = 16;
 
+// All that comes before the payload.
+struct EncodedHead {
+  Frame frame;
+  Digest digest;
+  std::string bytes;
+};
+
+Result<EncodedHead> encode_head(const Catalog& catalog) {
+  const std::string manifest = encode_manifest(catalog.manifest());
+  const Frame frame = CKPT_TRY(Frame::derive(manifest.size(), catalog));
+  LimitScanner limits;
+  limits.add(manifest);
+  CKPT_TRY(limits.verdict());
+
+  Header header{.version = kVersion, .required_features = 0, .manifest_bytes = manifest.size()};
+  std::ranges::copy(kMagic, header.magic.begin());
+  header.digest = Hasher().add(header.covered()).add(bytes_of(manifest)).digest();
+  std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);
+  bytes.append(manifest).resize(frame.payload);
+  return EncodedHead{frame, header.digest, std::move(bytes)};
+}
+
+Status write_head(File& file, const EncodedHead& head) {
+  CKPT_TRY(file.resize(head.frame.file_bytes));
+  return write_all(file, 0, bytes_of(head.bytes));
+}
+
+Written outcome_of(const WrittenPieces& all) {
+  return {all.frame.file_bytes, root_digest(all.header_digest, all.table), all.unhealthy};
+}
+
+bool every_piece(std::uint64_t /*piece*/) { return true; }
+
 class Writer {
  public:
   Writer(const Source& source, const HealthCheck& check, const Work& work)
@@ -28,22 +60,24 @@ class Writer {
         hashed_(catalog_.piece_count()) {}
 
   // A null file is only hashed.
-  Result<Written> write(File* file) {
+  Result<WrittenPieces> write_pieces(File* file, const EncodedHead& head, const PieceFilter& wanted) {
     file_ = file;
-    const Digest header_digest = CKPT_TRY(write_head());
-    CKPT_TRY(write_payload());
-    const Digest root = root_digest(header_digest, table_);
-    CKPT_TRY(put(frame_.table, std::as_bytes(std::span(table_))));
-    CKPT_TRY(put(frame_.trailer, root));
-    return Written{frame_.file_bytes, root, unhealthy_};
+    frame_ = head.frame;
+    CKPT_TRY(write_payload(wanted));
+    return WrittenPieces{frame_, head.digest, table_, unhealthy_};
+  }
+
+  Result<Written> write(File& file) {
+    const EncodedHead head = CKPT_TRY(encode_head(catalog_));
+    CKPT_TRY(write_head(file, head));
+    return end_checkpoint(file, CKPT_TRY(write_pieces(&file, head, every_piece)));
   }
 
   Result<Written> attempt(FileSystem& fs, const Path& path) {
     PendingFile pending = CKPT_TRY(PendingFile::create(fs, path, Access::create_uncached));
     const Path temporary = pending.file().path();
-    Result<Written> written = write(&pending.file()).and_then([&](const Written& done) {
-      return pending.commit().map([&] { return done; });
-    });
+    Result<Written> written =
+        write(pending.file()).and_then([&](const Written& done) { return pending.commit().map([&] { return done; }); });
     if (written) return written;
     if (std::ranges::count(hashed_, 1) != 0) {
       for (const Path& name : {temporary, path}) {
@@ -59,23 +93,6 @@ class Writer {
     return file_ != nullptr ? write_all(*file_, offset, bytes) : Status();
   }
 
-  Result<Digest> write_head() {
-    const std::string manifest = encode_manifest(catalog_.manifest());
-    frame_ = CKPT_TRY(Frame::derive(manifest.size(), catalog_));
-    LimitScanner limits;
-    limits.add(manifest);
-    CKPT_TRY(limits.verdict());
-
-    Header header{.version = kVersion, .required_features = 0, .manifest_bytes = manifest.size()};
-    std::ranges::copy(kMagic, header.magic.begin());
-    header.digest = Hasher().add(header.covered()).add(bytes_of(manifest)).digest();
-    std::string head(reinterpret_cast<const char*>(&header), sizeof header);
-    head.append(manifest).resize(frame_.payload);
-    if (file_ != nullptr) CKPT_TRY(file_->resize(frame_.file_bytes));
-    CKPT_TRY(put(0, bytes_of(head)));
-    return header.digest;
-  }
-
   // Where a piece starts in the payload; past the last piece, where the payload ends.
   [[nodiscard]] std::uint64_t start_of(std::uint64_t index) const {
     if (index == catalog_.piece_count()) return catalog_.layout().extent();
@@ -83,18 +100,23 @@ class Writer {
     return catalog_.field(piece.field).offset + piece.start;
   }
 
-  Status write_payload() {
-    std::vector<std::uint64_t> cuts{0};
-    for (std::uint64_t index = 1; index <= catalog_.piece_count(); ++index) {
-      if (index == catalog_.piece_count() || start_of(index + 1) - start_of(cuts.back()) > kBatchBytes) {
-        cuts.push_back(index);
-      }
+  Status write_payload(const PieceFilter& wanted) {
+    struct Batch {
+      std::uint64_t first, end;
+    };
+    std::vector<Batch> batches;
+    for (std::uint64_t index = 0; index < catalog_.piece_count(); ++index) {
+      if (!wanted(index)) continue;
+      const bool joins = !batches.empty() && batches.back().end == index &&
+                         start_of(index + 1) - start_of(batches.back().first) <= kBatchBytes;
+      if (!joins) batches.push_back({index, index});
+      ++batches.back().end;
     }
     const std::uint64_t stage_bytes = std::min(kBatchBytes, catalog_.layout().extent()) + kBlockBytes;
     std::vector<Arena> stages(work_.threads);
-    return parallel_for(cuts.size() - 1, work_, [&](std::uint64_t batch, unsigned worker) -> Status {
+    return parallel_for(batches.size(), work_, [&](std::uint64_t batch, unsigned worker) -> Status {
       if (stages[worker].bytes().empty()) stages[worker] = CKPT_TRY(Arena::allocate(stage_bytes));
-      return write_batch(cuts[batch], cuts[batch + 1], stages[worker].bytes());
+      return write_batch(batches[batch].first, batches[batch].end, stages[worker].bytes());
     });
   }
 
@@ -176,7 +198,27 @@ Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Source&
 }
 
 Result<Written> hash_checkpoint(const Source& source, const HealthCheck& check, const Work& work) {
-  return Writer(source, check, work).write(nullptr);
+  const EncodedHead head = CKPT_TRY(encode_head(source.catalog()));
+  return Writer(source, check, work).write_pieces(nullptr, head, every_piece).map(outcome_of);
+}
+
+Result<Frame> frame_of(const Catalog& catalog) {
+  return encode_head(catalog).map([](const EncodedHead& head) { return head.frame; });
+}
+
+Status begin_checkpoint(File& file, const Catalog& catalog) { return write_head(file, CKPT_TRY(encode_head(catalog))); }
+
+Result<WrittenPieces> write_pieces(File& file, const Source& source, const PieceFilter& wanted,
+                                   const HealthCheck& check, const Work& work) {
+  const EncodedHead head = CKPT_TRY(encode_head(source.catalog()));
+  return Writer(source, check, work).write_pieces(&file, head, wanted);
+}
+
+Result<Written> end_checkpoint(File& file, const WrittenPieces& all) {
+  const Written written = outcome_of(all);
+  CKPT_TRY(write_all(file, all.frame.table, std::as_bytes(std::span(all.table))));
+  CKPT_TRY(write_all(file, all.frame.trailer, written.root));
+  return written;
 }
 
 }  // namespace ckpt

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "format/file/examine.h"
+#include "format/file/frame.h"
 #include "format/io/files.h"
 
 namespace ckpt {
@@ -22,5 +23,23 @@ struct Written {
 
 // What write_checkpoint would return, without a file.
 [[nodiscard]] Result<Written> hash_checkpoint(const Source& source, const HealthCheck& check, const Work& work);
+
+// The same file in three parts, for several writers: one begins it, each writes some pieces, and one ends it.
+struct WrittenPieces {
+  Frame frame;
+  Digest header_digest;
+  std::vector<Digest> table;  // of all pieces; only those that were written are filled in
+  std::optional<Error> unhealthy;
+};
+using PieceFilter = std::function<bool(std::uint64_t piece)>;
+
+[[nodiscard]] Result<Frame> frame_of(const Catalog& catalog);
+// Gives the file its size, its header and its manifest.
+[[nodiscard]] Status begin_checkpoint(File& file, const Catalog& catalog);
+// Each piece goes with the padding that follows it.
+[[nodiscard]] Result<WrittenPieces> write_pieces(File& file, const Source& source, const PieceFilter& wanted,
+                                                 const HealthCheck& check, const Work& work);
+// Writes the table, which must be whole by now, and the root.
+[[nodiscard]] Result<Written> end_checkpoint(File& file, const WrittenPieces& all);
 
 }  // namespace ckpt

@@ -51,6 +51,7 @@ enum class Access {
   read,
   create,           // a new file, or AlreadyExists
   create_uncached,  // the same, and its bytes stay out of the page cache
+  join_uncached,    // to write such a file that another process has made, and not to read it
   update,           // read and write, creating the file if need be
 };
 

@@ -196,19 +196,21 @@ class PosixLock final : public Lock {
 class PosixFileSystem final : public FileSystem {
  public:
   Result<std::unique_ptr<File>> open(const Path& path, Access access) override {
-    const int flags = access == Access::read     ? O_RDONLY
-                      : access == Access::update ? O_RDWR | O_CREAT
-                                                 : O_RDWR | O_CREAT | O_EXCL;
+    const int flags = access == Access::read            ? O_RDONLY
+                      : access == Access::update        ? O_RDWR | O_CREAT
+                      : access == Access::join_uncached ? O_WRONLY
+                                                        : O_RDWR | O_CREAT | O_EXCL;
     Descriptor descriptor(path, flags);
     struct stat status {};
     if (!descriptor.valid() || fstat(descriptor.get(), &status) != 0) {
-      return refusal(path, access == Access::read ? "open" : "create");
+      return refusal(path, (flags & O_CREAT) == 0 ? "open" : "create");
     }
     if (!S_ISREG(status.st_mode)) {
       return at(path.native(), fail(Code::IoError, "this is a {}; a regular file is needed.",
                                     S_ISDIR(status.st_mode) ? "folder" : "pipe or a device"));
     }
-    return std::make_unique<PosixFile>(path, std::move(descriptor), access == Access::create_uncached);
+    return std::make_unique<PosixFile>(path, std::move(descriptor),
+                                       access == Access::create_uncached || access == Access::join_uncached);
   }
 
   Result<Entry> entry(const Path& path) override {

@@ -22,8 +22,10 @@ std::string steps_text(const Listing& listing) {
 
 }  // namespace
 
-Result<Survey> RunFolder::survey(const Work& work) const {
-  return survey_run(fs_, folder_, Trust::unmarked_too, options_.check, work);
+Result<Survey> RunFolder::survey(const Work& work) const { return survey_with(whole_verifier(options_.check, work)); }
+
+Result<Survey> RunFolder::survey_with(const Verifier& verify) const {
+  return survey_run(fs_, folder_, Trust::unmarked_too, verify);
 }
 
 // Whatever this object has done since open() may have failed half way, just as another writer's work may.
@@ -120,7 +122,8 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
     return at(folder_.native(), fail(Code::NoUsableStep, "the run has no step {} to go back to. Its steps: {}.", step,
                                      steps_text(listing)));
   }
-  if (const Result<OpenStep> usable = open_usable_step(fs_, folder_, *target, options_.check, work); !usable) {
+  if (const Result<OpenStep> usable = open_usable_step(fs_, folder_, *target, whole_verifier(options_.check, work));
+      !usable) {
     Error error = usable.error();
     error.message += say(" Nothing was moved. The run's steps: {}.", steps_text(listing));
     return Failure(std::move(error));

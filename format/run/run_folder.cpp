@@ -64,16 +64,21 @@ Retry RunFolder::retry_policy(std::uint64_t step) {
 }
 
 Result<Written> RunFolder::commit(const Source& source, const Work& work) {
-  if (!log_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
   const std::optional<std::uint64_t> named = source.catalog().manifest().step;
   if (!named) return at(folder_.native(), fail(Code::BadUsage, "a checkpoint in a run needs a step."));
-  const std::uint64_t step = *named;
-  if (newest_ && step <= *newest_) return confirm_same(source, step, work);
+  if (log_ && newest_ && *named <= *newest_) return confirm_same(source, *named, work);
+  return commit_with(*named, [&](const Path& path, const Retry& retry) {
+    return write_checkpoint(fs_, path, source, options_.check, work, retry);
+  });
+}
 
+Result<Written> RunFolder::commit_with(std::uint64_t step, const PutFile& put) {
+  if (!log_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
+  if (newest_ && step <= *newest_) return not_newer(step);
   const Retry retry = retry_policy(step);
   const std::string name = step_file_name(step);
   CKPT_TRY(with_retries(retry, [&] { return withdraw_stray_marker().and_then([&] { return log_->sync(); }); }));
-  const Written written = CKPT_TRY(write_checkpoint(fs_, folder_ / name, source, options_.check, work, retry));
+  const Written written = CKPT_TRY(put(folder_ / name, retry));
   const std::string marker = encode_marker({step, name, written.file_bytes, written.root, !written.unhealthy});
   const Path marker_path = folder_ / marker_name(step);
   if (Status marked = with_retries(retry, [&] { return write_atomically(fs_, marker_path, marker); }); !marked) {
@@ -102,6 +107,10 @@ Result<Written> RunFolder::confirm_same(const Source& source, std::uint64_t step
     Written written = CKPT_TRY(hash_checkpoint(source, options_.check, work));
     if (written.root == marker.root) return written;
   }
+  return not_newer(step);
+}
+
+Failure RunFolder::not_newer(std::uint64_t step) const {
   return at(folder_.native(),
             fail(Code::StepNotNewer,
                  "cannot save another state as step {}: the run is at step {}, and a committed step is never "
@@ -111,7 +120,7 @@ Result<Written> RunFolder::confirm_same(const Source& source, std::uint64_t step
 
 // The step is safe by now, so a failure here only leaves more files than were asked for.
 void RunFolder::prune() {
-  if (const Status pruned = prune_steps(fs_, folder_, options_.keep); !pruned) {
+  if (const Status pruned = prune_steps(fs_, folder_, options_.keep, spared_); !pruned) {
     record({"prune_failed", newest_.value_or(0), "Old steps could not be removed: " + describe(pruned.error()),
             pruned.error().code});
   }

@@ -38,9 +38,12 @@ class RunFolder {
 
   [[nodiscard]] const Path& path() const { return folder_; }
   void set_keep(std::uint64_t keep) { options_.keep = keep; }
+  // A step that pruning spares, in place of any named before. Not during a commit.
+  void spare(std::optional<std::uint64_t> step) { spared_ = step; }
 
   // Finds the step to go on from, and changes nothing: the caller can still refuse it.
   [[nodiscard]] Result<Survey> survey(const Work& work) const;
+  [[nodiscard]] Result<Survey> survey_with(const Verifier& verify) const;
 
   // Puts the folder as it was when the chosen step had just been committed. Needed once before what follows.
   [[nodiscard]] Status resume(const Survey& survey, const Work& work);
@@ -52,6 +55,9 @@ class RunFolder {
   // Saves the source as the step in its manifest, and prunes. On success the marker is durable. A step at or below
   // the newest is refused with StepNotNewer, unless the folder has that very state. One commit at a time.
   [[nodiscard]] Result<Written> commit(const Source& source, const Work& work);
+  // The same for a step past the newest, whose file `put` makes durable under the given name.
+  using PutFile = std::function<Result<Written>(const Path&, const Retry&)>;
+  [[nodiscard]] Result<Written> commit_with(std::uint64_t step, const PutFile& put);
 
   // Moves the steps after `step`, which must be usable, and their lines of the log into a new folder under aside/.
   // Returns that folder, or nothing if there was nothing to move. It needs no resume() before, but one after.
@@ -68,6 +74,7 @@ class RunFolder {
   Status mark(const OpenStep& step, bool healthy);
   Status withdraw_stray_marker();
   Result<Written> confirm_same(const Source& source, std::uint64_t step, const Work& work);
+  [[nodiscard]] Failure not_newer(std::uint64_t step) const;
   Retry retry_policy(std::uint64_t step);
   void prune();
 
@@ -78,6 +85,7 @@ class RunFolder {
   std::unique_ptr<LineLog> log_;  // null until resume()
   std::unique_ptr<LineLog> events_;
   std::optional<std::uint64_t> newest_;
+  std::optional<std::uint64_t> spared_;
   std::optional<Path> stray_marker_;  // of a commit that failed; it may still be on the disk
   bool just_opened_ = true;
 };

@@ -18,11 +18,11 @@ Failure none_usable(const Path& folder, const std::vector<Skipped>& skipped) {
 }
 
 Result<Survey> survey_listing(FileSystem& fs, const Path& folder, Listing listing, Trust trust,
-                              const HealthCheck& check, const Work& work) {
+                              const Verifier& verify) {
   Survey survey{.listing = std::move(listing)};
   for (auto names = survey.listing.steps.rbegin(); names != survey.listing.steps.rend(); ++names) {
     if (survey.listing.rolled_back(names->step) || (trust == Trust::marked_steps && names->markers.empty())) continue;
-    Result<OpenStep> step = open_usable_step(fs, folder, *names, check, work);
+    Result<OpenStep> step = open_usable_step(fs, folder, *names, verify);
     if (step) {
       survey.chosen = std::move(*step);
       return survey;
@@ -65,23 +65,26 @@ Status check_marked_healthy(const OpenStep& step) {
   return at(step.reader->path(), fail(Code::NonFinite, "the step was marked unhealthy when it was saved."));
 }
 
-Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names, const HealthCheck& check,
-                                  const Work& work) {
+Verifier whole_verifier(const HealthCheck& check, const Work& work) {
+  return [&](const Reader& reader) { return examine(reader, check, work).and_then(&Examination::verdict); };
+}
+
+Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names, const Verifier& verify) {
   OpenStep open = CKPT_TRY(open_step(fs, folder, names));
-  CKPT_TRY(examine(*open.reader, check, work).and_then(&Examination::verdict));
+  CKPT_TRY(verify(*open.reader));
   CKPT_TRY(check_marked_healthy(open));
   return open;
 }
 
-Result<Survey> survey_run(FileSystem& fs, const Path& folder, Trust trust, const HealthCheck& check, const Work& work) {
-  return survey_listing(fs, folder, CKPT_TRY(list_run(fs, folder)), trust, check, work);
+Result<Survey> survey_run(FileSystem& fs, const Path& folder, Trust trust, const Verifier& verify) {
+  return survey_listing(fs, folder, CKPT_TRY(list_run(fs, folder)), trust, verify);
 }
 
 Result<Survey> find_latest(FileSystem& fs, const Path& folder, const HealthCheck& check, const Work& work) {
   constexpr int kMostListings = 100;
   Listing listing = CKPT_TRY(list_run(fs, folder));
   for (int listings = 1;; ++listings) {
-    Result<Survey> survey = survey_listing(fs, folder, listing, Trust::marked_steps, check, work);
+    Result<Survey> survey = survey_listing(fs, folder, listing, Trust::marked_steps, whole_verifier(check, work));
     if (survey && !survey->chosen) {
       survey = at(folder.native(), fail(Code::NoUsableStep, "the folder has no committed step: no DONE_ marker."));
     }

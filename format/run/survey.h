@@ -24,13 +24,20 @@ struct OpenStep {
 // Fails if the step's marker says that it is unhealthy, which it may know from another check than the caller's.
 [[nodiscard]] Status check_marked_healthy(const OpenStep& step);
 
+// Verifies every piece of a step's file, and its health.
+using Verifier = std::function<Status(const Reader&)>;
+// By examine(). The check and the work must outlive the result.
+[[nodiscard]] Verifier whole_verifier(const HealthCheck& check, const Work& work);
+
 // Opens a step that is verified in full, healthy, and marked so.
 [[nodiscard]] Result<OpenStep> open_usable_step(FileSystem& fs, const Path& folder, const StepNames& names,
-                                                const HealthCheck& check, const Work& work);
+                                                const Verifier& verify);
 
 struct Skipped {
   std::uint64_t step;
   Error why;
+
+  [[nodiscard]] std::string text() const { return say("Skipped step {}: ", step) + describe(why); }
 };
 
 struct Survey {
@@ -43,8 +50,7 @@ enum class Trust { marked_steps, unmarked_too };
 
 // The newest usable step. Fails with the cause if a newer one merely cannot be read, and with NoUsableStep if there
 // are steps and none is usable.
-[[nodiscard]] Result<Survey> survey_run(FileSystem& fs, const Path& folder, Trust trust, const HealthCheck& check,
-                                        const Work& work);
+[[nodiscard]] Result<Survey> survey_run(FileSystem& fs, const Path& folder, Trust trust, const Verifier& verify);
 
 // For readers, beside a writer that may be pruning: the newest usable marked step, which the result always has.
 [[nodiscard]] Result<Survey> find_latest(FileSystem& fs, const Path& folder, const HealthCheck& check,

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <cmath>
 #include <map>
 
@@ -13,10 +12,10 @@ constexpr std::size_t kMostShown = 40;
 
 Argument tolerance(const std::string& name, double& target, std::string help) {
   const auto take = [name, &target](const std::string& text) -> Status {
-    const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), target);
-    if (parsed.ec == std::errc() && parsed.ptr == text.data() + text.size() && std::isfinite(target) && target >= 0)
-      return {};
-    return fail(Code::BadUsage, "{} needs a finite number from 0 on, not \"{}\".", name, text);
+    const std::optional<double> number = parse_amount(text);
+    if (!number) return fail(Code::BadUsage, "{} needs a finite number from 0 on, not \"{}\".", name, text);
+    target = *number;
+    return {};
   };
   return {name, std::move(help), take, "X"};
 }

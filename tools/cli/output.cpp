@@ -74,7 +74,7 @@ Result<std::unique_ptr<Source>> open_whole(const Path& path, const OpenOptions& 
 
 OpenOptions open_options(unsigned threads) {
   return {.check = check_health, .work = {.threads = threads}, .on_skip = [](const Skipped& skipped) {
-            remark(say("Skipped step {}: ", skipped.step) + describe(skipped.why));
+            remark(skipped.text());
           }};
 }
 

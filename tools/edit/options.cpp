@@ -4,7 +4,6 @@
 #include <boost/algorithm/string/classification.hpp>
 #include <boost/algorithm/string/split.hpp>
 #include <boost/algorithm/string/trim.hpp>
-#include <charconv>
 #include <cmath>
 
 #include "format/foreign/core/values.h"
@@ -14,12 +13,8 @@ namespace {
 
 // Every number among an optimizer's options is a rate, a size or a decay.
 Result<Value> parse_number(const std::string& text) {
-  double number = 0;
-  const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (parsed.ec != std::errc() || parsed.ptr != text.data() + text.size() || !std::isfinite(number) || number < 0) {
-    return fail(Code::BadUsage, "\"{}\" is not a finite number from 0 on.", text);
-  }
-  return number;
+  if (const std::optional<double> number = parse_amount(text)) return *number;
+  return fail(Code::BadUsage, "\"{}\" is not a finite number from 0 on.", text);
 }
 
 Result<Value> parse_like(const Value& old, std::string_view key, const std::string& text) {

@@ -44,7 +44,8 @@ void check_as_reader(const World& world) {
   if (const Result<Listing> listing = list_run(fs, kRun); listing && !world.promises.spoiled) {
     for (const StepNames& names : listing->steps) {
       if (names.markers.empty() || listing->rolled_back(names.step)) continue;
-      require(open_usable_step(fs, kRun, names, {}, kOneThread).has_value(), "a marker is never without its data");
+      require(open_usable_step(fs, kRun, names, whole_verifier({}, kOneThread)).has_value(),
+              "a marker is never without its data");
     }
   }
   if (world.promises.log_settled) {

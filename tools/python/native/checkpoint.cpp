@@ -24,9 +24,7 @@ std::size_t field_of(const Checkpoint& self, std::size_t storage, int kind) {
 
 nb::tuple open(const Path& path) {
   std::vector<std::string> skipped;
-  const auto on_skip = [&](const Skipped& step) {
-    skipped.push_back(say("Skipped step {}: ", step.step) + describe(step.why));
-  };
+  const auto on_skip = [&](const Skipped& step) { skipped.push_back(step.text()); };
   Checkpoint opened{without_gil([&](const Work& work) {
     return open_source(posix_file_system(), path, {.check = check_health, .work = work, .on_skip = on_skip});
   })};

@@ -7,6 +7,7 @@ add_library(
   isa.cpp
   layer_norm.cpp
   linear.cpp
+  norm.cpp
   parallel.cpp
   softmax.cpp
   targets.cpp)

@@ -40,7 +40,7 @@ struct Product {
   const float* other = nullptr;
   float* slope = nullptr;
   float* row_sums = nullptr;  // receives a(i, 0) + a(i, 1) + ...; only if a's outer stride is 1
-  bool continues = false;  // the chains start from `out`, and not from the bias
+  bool continues = false;     // the chains start from `out`, and not from the bias
 };
 
 // A panel of b, kBlockDepth x kPanelCols, stays in the L2 cache while a block of a passes through the L1 cache a tile
@@ -62,6 +62,22 @@ constexpr std::size_t attention_scratch_floats(const AttentionShape& shape) {
   const std::size_t width = round_up(shape.head_size, kWidestTile);
   return 4 * shape.seq * width + kQueryTile * (shape.seq + 2 * kKeyTile + 6 * width + 1);
 }
+
+// A norm of a matrix [rows, cols], forward or backward. Null stands for what it does in norm.h.
+struct NormPass {
+  std::size_t rows, cols;
+  std::size_t groups = 1;  // equal runs of a row, each with its own statistics
+  bool centres = true;     // false for RMS norm
+  float eps = 0;
+  const float* in = nullptr;
+  const float *weight = nullptr, *bias = nullptr;  // [cols]
+  float* out = nullptr;
+  float *mean = nullptr, *inverse_deviation = nullptr;  // [rows, groups], or [cols] for a norm of columns
+  const float *running_mean = nullptr, *running_variance = nullptr;
+  const float* d_out = nullptr;
+  float *d_in = nullptr, *d_weight = nullptr, *d_bias = nullptr;
+  bool adds_to_d_in = false;
+};
 
 // The factors of one AdamW update, each rounded once from double precision.
 struct AdamWFactors {
@@ -86,6 +102,12 @@ struct KernelSet {
   void (*norm_forward)(const LayerNorm&, Range rows);
   void (*norm_backward_input)(const LayerNorm&, const LayerNormGradients&, Range rows);
   void (*norm_backward_parameters)(const LayerNorm&, const LayerNormGradients&, Range cols);
+  void (*row_norm_forward)(const NormPass&, Range rows);
+  void (*row_norm_backward_input)(const NormPass&, Range rows);
+  void (*row_norm_backward_parameters)(const NormPass&, Range cols);
+  void (*column_norm_forward)(const NormPass&, Range cols);
+  void (*column_norm_backward)(const NormPass&, Range cols);
+  void (*follow_statistics)(const NormPass&, Range cols, float* mean, float* variance);
 
   void (*add)(const float* a, const float* b, float* out, Range range);
   void (*swiglu_forward)(std::size_t width, const float* gate_up, float* hidden);

@@ -3,5 +3,5 @@ target_link_libraries(ckpt_kernel_test_support PUBLIC ckpt_kernels ckpt_test_mai
 
 ckpt_test(
   kernels_test
-  SOURCES attention_test.cpp elementwise_test.cpp linear_test.cpp runtime_test.cpp
+  SOURCES attention_test.cpp elementwise_test.cpp linear_test.cpp norm_test.cpp runtime_test.cpp
   LIBRARIES ckpt_kernel_test_support)

@@ -1,4 +1,6 @@
-// Layer norm, softmax, embeddings and the optimizer.
+// Softmax, embeddings, SwiGLU, rotary positions and the optimizer.
+#include "trainer/kernels/elementwise.h"
+
 #include <doctest/doctest.h>
 
 #include <cmath>
@@ -7,6 +9,7 @@
 #include "tests/trainer/kernels/reference.h"
 #include "trainer/kernels/adamw.h"
 #include "trainer/kernels/embedding.h"
+#include "trainer/kernels/scalar_math.h"
 #include "trainer/kernels/softmax.h"
 
 namespace ckpt::testing {
@@ -16,35 +19,6 @@ std::vector<std::int32_t> tokens_below(std::size_t limit, std::size_t count) {
   std::vector<std::int32_t> tokens;
   for (std::size_t i = 0; i < count; ++i) tokens.push_back(static_cast<std::int32_t>((i * i * 7 + limit - 1) % limit));
   return tokens;
-}
-
-void check_layer_norm(std::size_t rows, std::size_t channels) {
-  Floats in = random_floats(rows * channels, 1);
-  for (float& value : in) value += 3;
-  const Floats weight = random_floats(channels, 2);
-  const Floats bias = random_floats(channels, 3);
-  const Floats d_out = random_floats(in.size(), 4);
-  const Floats earlier = random_floats(in.size(), 5);
-  std::vector<Doubles> expected = reference::layer_norm_backward(widen(in), widen(weight), widen(d_out));
-  expected.push_back(reference::plus(expected[0], widen(earlier)));
-  expected.push_back(reference::layer_norm(widen(in), widen(weight), widen(bias)));
-
-  const auto compute = [&] {
-    std::vector out{unwritten(in.size()), unwritten(channels), unwritten(channels), earlier, unwritten(in.size())};
-    Floats statistics = unwritten(2 * rows);
-    const LayerNorm op{rows, channels, in.data(), weight.data(), bias.data(), out[4].data(), statistics.data()};
-    layer_norm_forward(op);
-    layer_norm_backward(op, {d_out.data(), out[0].data(), out[1].data(), nullptr});
-    layer_norm_backward(op, {d_out.data(), out[3].data(), nullptr, out[2].data(), true});
-    return out;
-  };
-  check_kernel(compute, expected, 2e-6);
-}
-
-TEST_CASE("layer norm and its gradients match their references") {
-  check_layer_norm(1, 5);
-  check_layer_norm(9, 48);
-  check_layer_norm(403, 107);
 }
 
 void check_cross_entropy(std::size_t rows, std::size_t classes) {
@@ -99,21 +73,116 @@ TEST_CASE("embeddings gather rows, and their gradients add up over repeated toke
   const Floats by_token = random_floats(kVocab * kChannels, 1);
   const Floats by_position = random_floats(kSeq * kChannels, 2);
   const Floats d_out = random_floats(tokens.size() * kChannels, 3);
-  std::vector expected{Doubles(d_out.size()), widen(by_token), Doubles(by_position.size())};
+  std::vector expected{Doubles(d_out.size()), widen(by_token), Doubles(by_position.size()), Doubles(d_out.size())};
   for (std::size_t i = 0; i < d_out.size(); ++i) {
     const std::size_t in_tokens = tokens[i / kChannels] * kChannels + i % kChannels;
     expected[0][i] = static_cast<double>(by_token[in_tokens]) + by_position[i % by_position.size()];
+    expected[3][i] = by_token[in_tokens];
     expected[1][in_tokens] += d_out[i];
     expected[2][i % by_position.size()] += d_out[i];
   }
   const auto compute = [&] {
-    std::vector out{unwritten(d_out.size()), by_token, unwritten(by_position.size())};
+    std::vector out{unwritten(d_out.size()), by_token, unwritten(by_position.size()), unwritten(d_out.size())};
     embedding_forward(tokens, kSeq, kChannels, by_token.data(), by_position.data(), out[0].data());
+    embedding_forward(tokens, kSeq, kChannels, by_token.data(), nullptr, out[3].data());
     embedding_backward_tokens(tokens, kChannels, d_out.data(), out[1].data());
     embedding_backward_positions(kBatch, kSeq, kChannels, d_out.data(), out[2].data());
     return out;
   };
   check_kernel(compute, expected, 1e-6);
+}
+
+TEST_CASE("add_into adds every term") {
+  const Floats before = random_floats(45001, 1);
+  const Floats terms = random_floats(before.size(), 2);
+  const auto compute = [&] {
+    std::vector out(1, before);
+    add_into(out[0], terms.data());
+    return out;
+  };
+  check_kernel(compute, {reference::plus(widen(before), widen(terms))}, 6e-8);
+}
+
+void check_swiglu(std::size_t rows, std::size_t width, float scale) {
+  const Floats gate_up = random_floats(2 * rows * width, 1, scale);
+  const Floats d_hidden = random_floats(rows * width, 2);
+  std::vector expected{Doubles(d_hidden.size()), Doubles(gate_up.size())};
+  for (std::size_t i = 0; i < d_hidden.size(); ++i) {
+    const std::size_t at = i + i / width * width;
+    const double gate = gate_up[at];
+    const double up = gate_up[at + width];
+    const double open = 1 / (1 + std::exp(-gate));
+    expected[0][i] = gate * open * up;
+    expected[1][at] = d_hidden[i] * up * open * (1 + gate * (1 - open));
+    expected[1][at + width] = d_hidden[i] * gate * open;
+  }
+  const auto compute = [&] {
+    std::vector out{unwritten(d_hidden.size()), unwritten(gate_up.size())};
+    swiglu_forward(rows, width, gate_up.data(), out[0].data());
+    swiglu_backward(rows, width, gate_up.data(), d_hidden.data(), out[1].data());
+    return out;
+  };
+  check_kernel(compute, expected, 1e-6);
+}
+
+TEST_CASE("SwiGLU and its gradient match their references, also where the exponential overflows") {
+  check_swiglu(1, 3, 1);
+  check_swiglu(101, 107, 6);
+  check_swiglu(3, 32, 500);
+}
+
+TEST_CASE("rotary angles fall geometrically with the channel, from any first position") {
+  constexpr std::size_t kHalf = 6, kFirst = 5, kCount = 9;
+  Floats angles = unwritten(kCount * 2 * kHalf);
+  rotary_angles(500, 2 * kHalf, kFirst, kCount, angles.data());
+  Doubles expected;
+  for (std::size_t i = 0; i < angles.size(); ++i) {
+    const std::size_t position = kFirst + i / (2 * kHalf);
+    const double angle = static_cast<double>(position) * std::pow(500, -static_cast<double>(i % kHalf) / kHalf);
+    expected.push_back(i % (2 * kHalf) < kHalf ? std::cos(angle) : std::sin(angle));
+  }
+  CHECK_LE(relative_error(angles, expected), 1e-6);
+}
+
+void check_rotation(std::size_t heads, std::size_t half) {
+  constexpr std::size_t kSeq = 37, kRows = 5 * kSeq;
+  const std::size_t stride = 2 * half * heads + 7;
+  const Floats angles = random_floats(kSeq * 2 * half, 1);
+  const Floats values = random_floats(kRows * stride, 2);
+  std::vector expected(2, widen(values));
+  for (std::size_t row = 0; row < kRows; ++row) {
+    for (std::size_t pair = 0; pair < heads * half; ++pair) {
+      const std::size_t at = row * stride + pair + pair / half * half;
+      const double cos = angles[row % kSeq * 2 * half + pair % half];
+      for (const std::size_t backward : {0, 1}) {
+        const double sin = (backward == 1 ? -1.0 : 1.0) * angles[row % kSeq * 2 * half + half + pair % half];
+        expected[backward][at] = values[at] * cos - values[at + half] * sin;
+        expected[backward][at + half] = values[at + half] * cos + values[at] * sin;
+      }
+    }
+  }
+  const auto compute = [&] {
+    std::vector out(2, values);
+    const Rotation op{kRows, kSeq, heads, 2 * half, stride, angles.data()};
+    rotate_forward(op, out[0].data());
+    rotate_backward(op, out[1].data());
+    return out;
+  };
+  check_kernel(compute, expected, 2e-7);
+}
+
+TEST_CASE("a rotation turns the heads both ways, and leaves the rest of a row") {
+  check_rotation(1, 1);
+  check_rotation(3, 21);
+  check_rotation(2, 32);
+}
+
+TEST_CASE("the portable exponential keeps its stated accuracy over its whole range") {
+  double worst = 0;
+  for (int step = -7000; step <= 7000; ++step) {
+    worst = std::max(worst, std::abs(kernels::portable_exp(step / 10.0) / std::exp(step / 10.0) - 1));
+  }
+  CHECK(worst < 1e-12);
 }
 
 // Large enough for every setting to move the result far beyond the tolerance.

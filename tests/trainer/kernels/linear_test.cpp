@@ -57,10 +57,11 @@ TEST_CASE("both backward products and the bias's gradient match their references
     Doubles sloped = d_in;
     for (std::size_t i = 0; i < sloped.size(); ++i) sloped[i] *= x.like_in[i];
     const auto compute = [&] {
-      std::vector out{unwritten(x.in.size()), unwritten(x.in.size()), unwritten(x.weight.size()),
-                      unwritten(x.bias.size()), unwritten(x.bias.size())};
+      std::vector out{unwritten(x.in.size()),   unwritten(x.in.size()),   unwritten(x.weight.size()),
+                      unwritten(x.bias.size()), unwritten(x.bias.size()), x.like_in};
       linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[0].data());
-      linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[1].data(), x.like_in.data());
+      linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[1].data(), {.slope = x.like_in.data()});
+      linear_backward_input(shape, x.like_out.data(), x.weight.data(), out[5].data(), {.continues = true});
       linear_backward_weight(shape, x.like_out.data(), x.in.data(), out[2].data(), out[4].data());
       linear_backward_bias(shape, x.like_out.data(), out[3].data());
       return out;
@@ -68,7 +69,7 @@ TEST_CASE("both backward products and the bias's gradient match their references
     check_kernel(
         compute,
         {d_in, sloped, reference::linear(d_out_t, reference::transposed(widen(x.in), shape.inputs), shape.rows), d_bias,
-         d_bias},
+         d_bias, reference::plus(d_in, widen(x.like_in))},
         3e-6);
   }
 }

@@ -10,6 +10,8 @@
 #include "trainer/kernels/vector/attention-inl.h"
 #include "trainer/kernels/vector/layer_norm-inl.h"
 #include "trainer/kernels/vector/elementwise-inl.h"
+#include "trainer/kernels/vector/column_norm-inl.h"
+#include "trainer/kernels/vector/row_norm-inl.h"
 #include "trainer/kernels/vector/adamw-inl.h"
 // clang-format on
 
@@ -28,6 +30,12 @@ constexpr KernelSet kKernels{
     .norm_forward = norm_forward,
     .norm_backward_input = norm_backward_input,
     .norm_backward_parameters = norm_backward_parameters,
+    .row_norm_forward = row_norm_forward,
+    .row_norm_backward_input = row_norm_backward_input,
+    .row_norm_backward_parameters = row_norm_backward_parameters,
+    .column_norm_forward = column_norm_forward,
+    .column_norm_backward = column_norm_backward,
+    .follow_statistics = follow_statistics,
     .add = add,
     .swiglu_forward = swiglu_row,
     .swiglu_backward = swiglu_row_backward,

@@ -3,6 +3,7 @@ project(ckpt VERSION 0.1.0 LANGUAGES CXX)
 
 option(CKPT_TESTS "Build the tests and the proofs" OFF)
 option(CKPT_PYTHON_MODULE "Build the Python module, for the Python that Python_EXECUTABLE names" OFF)
+option(CKPT_MPI "Train under mpirun, if Open MPI is installed" ON)
 option(CKPT_WERROR "Treat warnings as errors" OFF)
 option(CKPT_FUZZ "Build the libFuzzer targets (clang only)" OFF)
 set(CKPT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "trainer/model/import.h"
+#include "verify/hyperparameters.h"
 
 namespace ckpt {
 namespace {
@@ -16,21 +16,22 @@ Value::Map group_options(const TrainFlags& flags, bool with_decay) {
 
 FlagValues group_flags(const Group& group) {
   FlagValues values;
-  const auto add = [&](const char* name, const Value& value) {
-    if (const std::optional<double> number = value.number()) values[name] = *number;
+  const auto add = [&](const char* name, std::optional<double> number) {
+    if (number) values[name] = *number;
   };
-  add("lr", lookup(group.options, "lr"));
-  add("eps", lookup(group.options, "eps"));
-  add("weight-decay", lookup(group.options, "weight_decay"));
-  const Value& betas = lookup(group.options, "betas");
-  const Value::List* pair =
-      betas.as<Value::Tuple>() != nullptr ? &betas.as<Value::Tuple>()->items : betas.as<Value::List>();
-  if (pair != nullptr && pair->size() == 2) {
-    add("beta1", pair->front());
-    add("beta2", pair->back());
+  const Hyperparameters known = hyperparameters_of(group);
+  add("lr", known.lr);
+  add("eps", known.eps);
+  add("weight-decay", lookup(group.options, "weight_decay").number());
+  if (known.betas) {
+    add("beta1", known.betas->first);
+    add("beta2", known.betas->second);
   }
   return values;
 }
+
+// The guarded flags that neither the optimizer's groups nor the loader hold.
+constexpr std::array kRecipeFlags{"accumulate", "warmup", "schedule", "horizon", "min-lr", "clip", "skip-batches"};
 
 }  // namespace
 
@@ -49,7 +50,9 @@ Manifest trainer_manifest(const Plan& plan, const ModelConfig& config, const Tra
   const Value::Map loader{{"batch", flags.batch},         {"seq", flags.seq},
                           {"shuffle", !flags.no_shuffle}, {"seed", kShuffleSeed},
                           {"batches", progress.batches},  {"data", digest_text(progress.data.value())}};
-  const Value::Map trainer{{"schedule", "constant"}, {"loader", loader}, {"sampler", progress.sampler}};
+  Value::Map recipe;
+  for (const char* name : kRecipeFlags) recipe.push_back({name, flag_value(*find_flag(name), flags)});
+  const Value::Map trainer{{"recipe", recipe}, {"loader", loader}, {"sampler", progress.sampler}};
   manifest.metadata = Value::Map{{"model", config_value(config)}, {"trainer", trainer}};
   return manifest;
 }
@@ -59,6 +62,7 @@ Progress stored_progress(const Manifest& manifest) {
   const auto* data = trainer["loader"]["data"].as<std::string>();
   return {.step = manifest.step.value_or(0),
           .batches = trainer["loader"]["batches"].count().value_or(0),
+          .skipped = trainer["recipe"]["skip-batches"].count().value_or(0),
           .sampler = trainer["sampler"].count().value_or(kSamplerSeed),
           .data = data != nullptr ? parse_digest(*data) : std::nullopt};
 }
@@ -86,6 +90,10 @@ FlagValues stored_flags(const Manifest& manifest) {
   FlagValues values;
   if (!manifest.optimizers.empty() && !manifest.optimizers.front().groups.empty()) {
     values = group_flags(manifest.optimizers.front().groups.front());
+  }
+  for (const char* name : kRecipeFlags) {
+    const Value& value = manifest.metadata["trainer"]["recipe"][name];
+    if (!value.is_null() && (value != 0 || find_flag(name)->least == 0)) values[name] = value;
   }
   const Value& loader = manifest.metadata["trainer"]["loader"];
   for (const char* name : {"batch", "seq"}) {

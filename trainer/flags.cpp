@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <boost/algorithm/string.hpp>
-#include <charconv>
 #include <cmath>
 
 #include "format/json.h"
@@ -17,22 +16,37 @@ using Patterns = std::vector<std::string>;
 
 // clang-format off
 const auto kFlags = std::to_array<Flag>({
-    {"train", &F::train, OnChange::recorded, "GLOB", "Data", "Training data: text, read as bytes, or llm.c token shards"},
+    {"train", &F::train, OnChange::recorded, "GLOB", "Data", "Training data: text or llm.c token shards"},
     {"val", &F::val, OnChange::recorded, "GLOB", "Data", "Validation data"},
-    {"tokenizer", &F::tokenizer, OnChange::recorded, "PATH", "Data", "An llm.c tokenizer, to show samples; kept in the checkpoint"},
+    {"tokenizer", &F::tokenizer, OnChange::recorded, "PATH", "Data", "A tokenizer.json, or a model that has one; by default that of --init, else text is bytes"},
     {"no-shuffle", &F::no_shuffle, OnChange::guarded, "", "Data", "Take the batches in the order of the files"},
+    {"skip-batches", &F::skip_batches, OnChange::guarded, "N", "Data", "Batches to pass over, in total: a resume skips those that it has not yet", 0, 1 << 26},
     {"init", &F::init, OnChange::ignored, "PATH", "Model", "Start from these weights, and train them all"},
     {"continue-from", &F::continue_from, OnChange::ignored, "PATH", "Model", "Take its roles, moments, step and data position too"},
+    {"freeze", &F::freeze, OnChange::refused, "NAMES", "Model", "Weights not to train, as a pattern such as 'h.[0-5].*'"},
+    {"arch", &F::arch, OnChange::refused, "gpt2|llama", "Model", "Architecture of a new model"},
     {"layers", &F::layers, OnChange::refused, "N", "Model", "Blocks of a new model", 1},
     {"heads", &F::heads, OnChange::refused, "N", "Model", "Attention heads", 1},
     {"channels", &F::channels, OnChange::refused, "N", "Model", "Width; a multiple of the heads", 1},
     {"context", &F::context, OnChange::refused, "N", "Model", "Positions; by default --seq", 1},
     {"vocab", &F::vocab, OnChange::refused, "N", "Model", "Tokens; by default 257 for text, else the tokenizer's, else 50257", 1},
+    {"hidden", &F::hidden, OnChange::refused, "N", "Model", "Width of the MLP; by default 4 x the channels, for Llama about 8/3 x", 1},
+    {"kv-heads", &F::kv_heads, OnChange::refused, "N", "Model", "Llama's key and value heads; by default --heads", 1},
+    {"rope-theta", &F::rope_theta, OnChange::refused, "X", "Model", "Base of Llama's rotary positions; by default 10000"},
+    {"untied", &F::untied, OnChange::refused, "", "Model", "Give the head a matrix of its own"},
+    {"norm", &F::norm, OnChange::refused, "layer|rms|group|batch", "Model", "By default layer, for Llama rms"},
+    {"norm-groups", &F::norm_groups, OnChange::refused, "N", "Model", "Groups of channels for --norm group; by default --heads", 1},
     {"seed", &F::seed, OnChange::refused, "N", "Model", "Seed of a new model's weights", 0, 0xffff'ffff},
     {"steps", &F::steps, OnChange::recorded, "N", "Updates", "Updates in total; a larger number extends a finished run"},
     {"batch", &F::batch, OnChange::guarded, "N", "Updates", "Sequences in a batch", 1},
     {"seq", &F::seq, OnChange::guarded, "N", "Updates", "Tokens in a sequence; by default 64, or the context if less", 1},
-    {"lr", &F::lr, OnChange::guarded, "X", "Updates", "Learning rate, constant"},
+    {"accumulate", &F::accumulate, OnChange::guarded, "N", "Updates", "Batches in an update, over all ranks", 1, 1 << 20},
+    {"lr", &F::lr, OnChange::guarded, "X", "Updates", "Learning rate, at its highest"},
+    {"warmup", &F::warmup, OnChange::guarded, "N", "Updates", "Updates over which the rate climbs to --lr"},
+    {"schedule", &F::schedule, OnChange::guarded, "constant|cosine|linear", "Updates", "How the rate falls after the warm-up"},
+    {"horizon", &F::horizon, OnChange::guarded, "N", "Updates", "Last update of the fall; by default the --steps that the run is created with", 1},
+    {"min-lr", &F::min_lr, OnChange::guarded, "X", "Updates", "Rate at the end of the fall, and after it"},
+    {"clip", &F::clip, OnChange::guarded, "X", "Updates", "Scale the gradient down to this norm; 0, the default, is never"},
     {"weight-decay", &F::weight_decay, OnChange::guarded, "X", "Updates", "Decoupled decay of the matrices"},
     {"beta1", &F::beta1, OnChange::guarded, "X", "Updates", "AdamW's decay of the first moment", 0, 1},
     {"beta2", &F::beta2, OnChange::guarded, "X", "Updates", "AdamW's decay of the second moment", 0, 1},
@@ -41,8 +55,10 @@ const auto kFlags = std::to_array<Flag>({
     {"val-batches", &F::val_batches, OnChange::recorded, "N", "Along the way", "Batches in a validation", 1},
     {"sample-every", &F::sample_every, OnChange::recorded, "N", "Along the way", "Updates between samples; 0, the default, is never"},
     {"sample-tokens", &F::sample_tokens, OnChange::recorded, "N", "Along the way", "Tokens in a sample", 0, 1'000'000},
-    {"save-every", &F::save_every, OnChange::recorded, "N", "Along the way", "Updates between saves; the last step is always saved"},
+    {"save-every", &F::save_every, OnChange::recorded, "WHEN", "Along the way", "Updates between saves, or a time such as 10m; the last step is always saved"},
     {"keep", &F::keep, OnChange::recorded, "N", "Along the way", "Newest steps to keep; 0, the default, keeps all"},
+    {"keep-best", &F::keep_best, OnChange::recorded, "", "Along the way", "Also save and keep the step with the lowest validation loss"},
+    {"recompute", &F::recompute, OnChange::recorded, "", "Machine", "Form activations again instead of keeping them. It changes no result"},
     {"threads", &F::threads, OnChange::recorded, "N", "Machine", "Threads; by default all. They change no result", 0, kMaxThreads},
     {"save-buffer", &F::save_buffer, OnChange::recorded, "SIZE", "Machine", "Memory for a background save, as 512M; by default 2/3 of the state"},
     {"changed-for-step", &F::changed_for_step, OnChange::ignored, "N", "", ""},
@@ -53,11 +69,9 @@ std::string key_of(const Flag& flag) { return boost::replace_all_copy(std::strin
 
 // Parses a number from the front of the text, and leaves the rest.
 std::optional<double> take_number(std::string_view& text) {
-  double number = 0;
-  const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (parsed.ec != std::errc()) return std::nullopt;
-  text.remove_prefix(parsed.ptr - text.data());
-  return number;
+  const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789.eE+-"));
+  text.remove_prefix(digits.size());
+  return parse_amount(digits);
 }
 
 // What each kind of flag accepts. Each returns what the flag needs, or nothing if it has that.
@@ -90,10 +104,18 @@ struct Setter {
   }
 
   std::string operator()(std::string F::*member) const {
-    const auto* text = value.as<std::string>();
-    if (member == &F::save_buffer && !(text != nullptr && parse_size(*text))) return "a size such as 512M or 2G";
-    if (text == nullptr || text->empty()) return "a path";
-    flags.*member = *text;
+    const bool steps = member == &F::save_every && value.count();
+    const std::string text = steps                                ? flag_text(value)
+                             : value.as<std::string>() != nullptr ? *value.as<std::string>()
+                                                                  : "";
+    if (member == &F::save_buffer && !parse_size(text)) return "a size such as 512M or 2G";
+    if (member == &F::save_every && !parse_interval(text))
+      return "a whole number of updates, or a time such as 90s, 10m or 2h";
+    std::vector<std::string> choices;
+    boost::split(choices, flag.value_name, [](char letter) { return letter == '|'; });
+    if (choices.size() > 1 && std::ranges::count(choices, text) == 0) return "one of " + boost::join(choices, ", ");
+    if (text.empty()) return "a path";
+    flags.*member = text;
     return "";
   }
 
@@ -101,7 +123,7 @@ struct Setter {
     (flags.*member).clear();
     for (const Value& pattern : value.as<Value::List>() != nullptr ? *value.as<Value::List>() : Value::List{value}) {
       const auto* text = pattern.as<std::string>();
-      if (text == nullptr || text->empty()) return "a file's name or a pattern";
+      if (text == nullptr || text->empty()) return "a name or a pattern";
       (flags.*member).push_back(*text);
     }
     return "";
@@ -119,22 +141,27 @@ Value scalar_of(const nlohmann::json& json) {
 
 std::span<const Flag> all_flags() { return kFlags; }
 
+const Flag* find_flag(std::string_view name) {
+  const auto* const found = std::ranges::find(kFlags, name, &Flag::name);
+  return found != kFlags.end() ? found : nullptr;
+}
+
 Status add_typed(FlagValues& values, const Flag& flag, const std::string& text) {
   Value& value = values[flag.name];
-  std::string_view rest = text;
-  if (std::holds_alternative<bool F::*>(flag.member)) {
-    value = true;
+  const std::string_view kind = flag.value_name;
+  const std::string word = boost::to_lower_copy(text);
+  if (std::holds_alternative<bool F::*>(flag.member) && (word.empty() || word == "true" || word == "false")) {
+    value = word != "false";
   } else if (std::holds_alternative<Patterns F::*>(flag.member) && !text.empty()) {
     if (value.as<Value::List>() == nullptr) value = Value::List();
-    value.as<Value::List>()->emplace_back(absolute_pattern(text));
+    value.as<Value::List>()->emplace_back(kind == "GLOB" ? absolute_pattern(text) : text);
     return {};
-  } else if (std::string_view(flag.value_name) == "PATH" && !text.empty()) {
+  } else if (kind == "PATH" && !text.empty()) {
     value = std::filesystem::absolute(text).string();
-  } else if (std::holds_alternative<std::uint64_t F::*>(flag.member) && parse_count(text)) {
+  } else if ((kind == "N" || kind == "WHEN") && parse_count(text)) {
     value = *parse_count(text);
-  } else if (const auto number = take_number(rest);
-             std::holds_alternative<double F::*>(flag.member) && number && rest.empty()) {
-    value = *number;
+  } else if (kind == "X" && parse_amount(text)) {
+    value = *parse_amount(text);
   } else {
     value = text;
   }
@@ -158,6 +185,10 @@ Value flag_value(const Flag& flag, const TrainFlags& flags) {
       [&]<class T>(T F::*member) -> Value {
         if constexpr (std::is_same_v<T, Patterns>) {
           return Value::List((flags.*member).begin(), (flags.*member).end());
+        } else if constexpr (std::is_same_v<T, std::string>) {
+          const std::optional<std::uint64_t> steps =
+              member == &F::save_every ? parse_count(flags.*member) : std::nullopt;
+          return steps ? Value(*steps) : Value(flags.*member);
         } else {
           return flags.*member;
         }
@@ -172,7 +203,8 @@ std::string encode_flags(const TrainFlags& flags) {
   for (const Flag& flag : kFlags) {
     const Value value = flag_value(flag, flags);
     const bool unset = value == "" || value == Value::List() || value.count().value_or(flag.least) < flag.least;
-    if (!unset) object[key_of(flag)] = plain_json(value);
+    const bool from_model = flag.on_change == OnChange::refused && (value == false || value == 0.0);
+    if (!unset && !from_model) object[key_of(flag)] = plain_json(value);
   }
   return object.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
@@ -212,6 +244,15 @@ std::optional<std::uint64_t> parse_size(std::string_view text) {
   const double bytes = *number * std::pow(binary ? 1024 : 1000, power);
   if (!(bytes >= 0 && bytes < 0x1p63)) return std::nullopt;
   return static_cast<std::uint64_t>(bytes);
+}
+
+std::optional<Interval> parse_interval(std::string_view text) {
+  if (const std::optional<std::uint64_t> steps = parse_count(text)) return Interval{.steps = *steps};
+  const std::optional<double> number = take_number(text);
+  for (const auto& [unit, seconds] : {std::pair("s", 1), {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}}) {
+    if (number && boost::trim_copy(std::string(text)) == unit) return Interval{.seconds = *number * seconds};
+  }
+  return std::nullopt;
 }
 
 }  // namespace ckpt

@@ -18,12 +18,20 @@ struct TrainFlags {
   std::vector<std::string> train, val;
   std::string tokenizer, init, continue_from;
   std::uint64_t layers = 4, heads = 4, channels = 128, context = 0, vocab = 0, seed = 42;
-  std::uint64_t batch = 16, seq = 0;
-  double lr = 3e-4, weight_decay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  std::string arch = "gpt2", norm;
+  std::uint64_t norm_groups = 0, kv_heads = 0, hidden = 0;
+  double rope_theta = 0;
+  bool untied = false;
+  std::vector<std::string> freeze;
+  std::uint64_t batch = 16, seq = 0, accumulate = 1, skip_batches = 0;
+  double lr = 3e-4, weight_decay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, clip = 0, min_lr = 0;
+  std::string schedule = "constant";
+  std::uint64_t warmup = 0, horizon = 0;
   bool no_shuffle = false;
   std::uint64_t steps = 1000, val_every = 100, val_batches = 10, sample_every = 0, sample_tokens = 64;
-  std::uint64_t save_every = 100, keep = 0, threads = 0;
-  std::string save_buffer;
+  std::string save_every = "100", save_buffer;
+  std::uint64_t keep = 0, threads = 0;
+  bool keep_best = false, recompute = false;
   std::uint64_t changed_for_step = 0;  // the first update after the last change that was allowed
 };
 
@@ -41,7 +49,7 @@ struct Flag {
                double TrainFlags::*, bool TrainFlags::*>
       member;
   OnChange on_change;
-  const char* value_name;  // "GLOB" and "PATH" are made absolute
+  const char* value_name;  // "GLOB" and "PATH" are made absolute; "a|b" lists the choices
   const char* group;       // empty for what only run.json has
   const char* help;
   std::uint64_t least = 0;
@@ -49,11 +57,12 @@ struct Flag {
 };
 
 [[nodiscard]] std::span<const Flag> all_flags();
+[[nodiscard]] const Flag* find_flag(std::string_view name);
 
 // Some of the flags, by name.
 using FlagValues = std::map<std::string, Value, std::less<>>;
 
-// Adds what was typed for a flag; a further pattern joins those before it.
+// Adds what was typed for a flag; a further pattern joins those before it. A switch takes "", "true" or "false".
 [[nodiscard]] Status add_typed(FlagValues& values, const Flag& flag, const std::string& text);
 
 // Sets these flags, checking each one's type and range.
@@ -68,5 +77,16 @@ using FlagValues = std::map<std::string, Value, std::less<>>;
 
 // "512M", "1.5GB", "2GiB" or plain bytes.
 [[nodiscard]] std::optional<std::uint64_t> parse_size(std::string_view text);
+
+// A number of steps, or a time such as "90s", "10m" or "1.5h". The other of the two is 0.
+struct Interval {
+  std::uint64_t steps = 0;
+  double seconds = 0;
+};
+[[nodiscard]] std::optional<Interval> parse_interval(std::string_view text);
+
+[[nodiscard]] inline bool is_due(std::uint64_t step, std::uint64_t interval) {
+  return interval != 0 && step % interval == 0;
+}
 
 }  // namespace ckpt

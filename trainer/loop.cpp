@@ -1,159 +1,167 @@
 #include "trainer/loop.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 
 #include "format/json.h"
-#include "format/run/background.h"
-#include "trainer/kernels/adamw.h"
-#include "trainer/kernels/parallel.h"
+#include "trainer/optimizer.h"
 #include "trainer/sampler.h"
+#include "trainer/saves.h"
+#include "trainer/schedule.h"
 
 namespace ckpt {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-bool due(std::uint64_t step, std::uint64_t interval) { return interval != 0 && step % interval == 0; }
-
 // The shortest digits that give the float back. JSON has no NaN.
 std::string json_number(float number) { return std::isfinite(number) ? fmt::format("{}", number) : "null"; }
 
 class Loop {
  public:
-  Loop(Training& training, Observer& observer)
+  Loop(Training& training, Observer& observer, ShardedAdamW optimizer)
       : t_(training),
+        ranks_(training.ranks()),
         observer_(observer),
-        saver_(*training.run, parse_size(training.flags.save_buffer), training.work.threads) {
-    if (training.resumed) committed_ = step();
-  }
+        optimizer_(std::move(optimizer)),
+        saves_(training, observer),
+        round_(ranks_.size()) {}
 
-  Status run(const std::function<bool()>& should_stop) {
-    if (!t_.resumed && step() == 0) CKPT_TRY(validate());
+  Result<int> run(const std::function<int()>& signal) {
+    std::optional<float> validation_loss;
+    if (!t_.resumed && step() == 0) validation_loss = CKPT_TRY(validate());
+    const std::uint64_t first = step();
     last_update_ = Clock::now();
     Status ending;
-    while (step() < t_.flags.steps && !should_stop()) {
+    int stop = 0;
+    while (step() < t_.flags.steps) {
+      if (stop = anyones(signal()); stop != 0) break;
+      if (step() != first || validation_loss) CKPT_TRY(saves_.consider(validation_loss));
       // A failed update has changed nothing, so the step before it can still be saved.
       if (ending = update(); !ending) break;
-      CKPT_TRY(validate());
+      validation_loss = CKPT_TRY(validate());
       sample();
-      const bool saves = due(step(), t_.flags.save_every) && step() < t_.flags.steps;
-      CKPT_TRY(collect_save(saves ? BackgroundSaver::kForever : std::chrono::milliseconds(0)));
-      if (saves && committed_ != step()) saver_.start(CKPT_TRY(t_.source()));
     }
-    CKPT_TRY(collect_save(BackgroundSaver::kForever));
-    if (committed_ != step()) CKPT_TRY(save_now());
-    return ending;
+    CKPT_TRY(saves_.finish(validation_loss));
+    return ending.map([&] { return stop; });
   }
 
  private:
   [[nodiscard]] std::uint64_t step() const { return t_.progress.step; }
 
+  // Every rank's number, by rank.
+  std::span<const double> from_all(double mine) {
+    std::ranges::fill(round_, 0);
+    round_[ranks_.rank()] = mine;
+    pool(ranks_, round_);
+    return round_;
+  }
+
+  int anyones(int signal) { return static_cast<int>(std::ranges::max(from_all(signal))); }
+
+  // The mean loss of the `count` batches from `position` on. In each round the ranks take the next batches, one each,
+  // and then call after_round(the round's first batch).
+  template <class Loss, class AfterRound>
+  Result<float> mean_loss(Loader& loader, std::uint64_t position, std::uint64_t count, const Loss& loss_of,
+                          const AfterRound& after_round) {
+    double sum = 0;
+    for (std::uint64_t first = 0; first < count; first += ranks_.size()) {
+      Result<float> loss = 0.0F;
+      if (const std::uint64_t mine = first + ranks_.rank(); mine < count) {
+        loader.seek(position + mine);
+        loss = loader.read().map(loss_of);
+      }
+      const std::span<const double> losses = from_all(CKPT_TRY(agree(ranks_, std::move(loss))));
+      sum = std::accumulate(losses.begin(), losses.end(), sum);
+      after_round(first);
+    }
+    return static_cast<float>(sum / static_cast<double>(count));
+  }
+
   Status update() {
-    const Batch batch = CKPT_TRY(t_.train.read());
-    const float loss = t_.model.loss_and_gradients(batch.inputs, batch.targets);
-    const float norm = t_.model.gradient_norm();
+    const TrainFlags& flags = t_.flags;
+    const float loss = CKPT_TRY(mean_loss(
+        t_.train, t_.progress.batches, flags.accumulate,
+        [&](const Batch& batch) { return t_.model.loss_and_gradients(batch.inputs, batch.targets); },
+        [&](std::uint64_t first) { optimizer_.add_gradients(first); }));
+    const auto norm = static_cast<float>(optimizer_.norm() / static_cast<double>(flags.accumulate));
     if (!std::isfinite(loss) || !std::isfinite(norm)) return diverged(loss, norm);
 
-    saver_.release();
-    kernels::with_team([this] { apply_gradients(); });
-    ++t_.progress.step;
-    t_.train.seek(++t_.progress.batches);
+    // The 1e-6 is PyTorch's.
+    const double clipped = flags.clip > 0 ? std::min(1.0, flags.clip / (norm + 1e-6)) : 1;
+    const double rate = rate_of(flags, step() + 1);
+    saves_.release();
+    apply(rate, clipped / static_cast<double>(flags.accumulate));
 
     const Clock::time_point now = Clock::now();
     const std::chrono::duration<double, std::milli> elapsed = now - std::exchange(last_update_, now);
-    t_.run->log(fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"ms":{:.3f}}})", step(), loss, t_.flags.lr,
-                            norm, elapsed.count()));
+    t_.log(fmt::format(R"({{"step":{},"loss":{},"lr":{},"grad_norm":{},"ms":{:.3f}}})", step(), loss, rate, norm,
+                       elapsed.count()));
     observer_.updated({step(), loss, norm, elapsed.count()});
     return {};
   }
 
-  void apply_gradients() {
+  void apply(double rate, double gradient_scale) {
     const TrainFlags& flags = t_.flags;
-    for (std::size_t index = 0; index < t_.state.plan().size(); ++index) {
-      const Storage& storage = t_.state.plan()[index];
-      if (storage.role != Role::trainable) continue;
-      adamw_update({++t_.progress.storage_steps[index], flags.lr, flags.beta1, flags.beta2, flags.eps,
-                    decays(storage) ? flags.weight_decay : 0},
-                   t_.state.floats(index), t_.state.floats(index, FieldKind::first_moment),
-                   t_.state.floats(index, FieldKind::second_moment), t_.model.gradient(index));
-    }
+    Progress& progress = t_.progress;
+    ++progress.step;
+    progress.batches += flags.accumulate;
+    for (std::uint64_t& steps : progress.storage_steps) ++steps;
+    optimizer_.apply([&](std::size_t storage) {
+      const double decay = decays(t_.state.plan()[storage]) ? flags.weight_decay : 0;
+      return AdamWStep{
+          progress.storage_steps[storage], rate, flags.beta1, flags.beta2, flags.eps, decay, gradient_scale};
+    });
+    t_.model.store_running_statistics();
   }
 
   Failure diverged(float loss, float norm) {
-    return at(
-        t_.run->path().native(),
-        fail(Code::Diverged,
-             "update {} has a loss of {} and a gradient norm of {}, so it was not made; step {} is saved. Go back "
-             "with `ckpt rollback`, and on with a lower --lr and --allow-change.",
-             step() + 1, loss, norm, step()));
+    return at(t_.shared.folder.native(),
+              fail(Code::Diverged,
+                   "update {} has a loss of {} and a gradient norm of {}, so it was not made; step {} is saved. If its "
+                   "data is to blame, go on with --skip-batches {}. Else go back with `ckpt rollback`, and on with a "
+                   "lower --lr and --allow-change.",
+                   step() + 1, loss, norm, step(), t_.flags.skip_batches + t_.flags.accumulate));
   }
 
-  Status validate() {
-    if (!t_.val || !due(step(), t_.flags.val_every)) return {};
-    double sum = 0;
-    for (std::uint64_t index = 0; index < t_.flags.val_batches; ++index) {
-      t_.val->seek(index);
-      const Batch batch = CKPT_TRY(t_.val->read());
-      sum += t_.model.loss(batch.inputs, batch.targets);
-    }
-    const auto loss = static_cast<float>(sum / static_cast<double>(t_.flags.val_batches));
-    t_.run->log(fmt::format(R"({{"step":{},"val_loss":{}}})", step(), json_number(loss)));
+  Result<std::optional<float>> validate() {
+    if (!t_.val || !is_due(step(), t_.flags.val_every)) return std::nullopt;
+    const float loss = CKPT_TRY(mean_loss(
+        *t_.val, 0, t_.flags.val_batches,
+        [&](const Batch& batch) { return t_.model.loss(batch.inputs, batch.targets); }, [](std::uint64_t) {}));
+    t_.log(fmt::format(R"({{"step":{},"val_loss":{}}})", step(), json_number(loss)));
     observer_.validated(step(), loss);
-    return {};
+    return loss;
   }
 
+  // Every rank draws it, since the generator is part of the state.
   void sample() {
-    if (!due(step(), t_.flags.sample_every)) return;
+    if (!is_due(step(), t_.flags.sample_every)) return;
     const std::string text =
-        sample_text(t_.model, t_.config.context, t_.vocabulary, t_.flags.sample_tokens, t_.progress.sampler);
-    t_.run->log(json_line({{"step", step()}, {"sample", text}}));
+        sample_text(t_.decoder.value(), t_.vocabulary, t_.flags.sample_tokens, t_.progress.sampler);
+    t_.log(json_line({{"step", step()}, {"sample", text}}));
     observer_.sampled(step(), text);
   }
 
-  Status save_now() {
-    const std::unique_ptr<Source> source = CKPT_TRY(t_.source());
-    Result<Written> written = t_.run->commit(*source, t_.work);
-    if (written) return accept(step(), *written);
-    written.error().message += say(" Step {} is not saved; {}.", step(),
-                                   committed_ ? say("the run will resume from step {}", *committed_) : "no step is");
-    return Failure(std::move(written.error()));
-  }
-
-  // The state of a background save that failed is gone, so the present one is saved in its place.
-  Status collect_save(std::chrono::milliseconds patience) {
-    const std::optional<BackgroundSaver::Outcome> outcome = saver_.collect(patience);
-    if (!outcome) return {};
-    if (outcome->written) return accept(outcome->step, *outcome->written);
-    const Error& error = outcome->written.error();
-    t_.run->record({"save_failed", outcome->step,
-                    say("Saving step {} failed, so step {} is saved now: ", outcome->step, step()) + describe(error),
-                    error.code});
-    return save_now();
-  }
-
-  Status accept(std::uint64_t saved, const Written& written) {
-    committed_ = saved;
-    observer_.committed(saved);
-    if (!written.unhealthy) return {};
-    Error error = *written.unhealthy;
-    error.path = t_.run->path() / step_file_name(saved);
-    error.message += " The step is marked unhealthy, and a resume passes over it.";
-    return Failure(std::move(error));
-  }
-
   Training& t_;
+  Ranks& ranks_;
   Observer& observer_;
-  BackgroundSaver saver_;
-  std::optional<std::uint64_t> committed_;
+  ShardedAdamW optimizer_;
+  Saves saves_;
+  std::vector<double> round_;
   Clock::time_point last_update_;
 };
 
 }  // namespace
 
-Status train(Training& training, Observer& observer, const std::function<bool()>& should_stop) {
-  Status ending = Loop(training, observer).run(should_stop);
-  if (!ending) training.run->record({"failed", training.progress.step, describe(ending.error()), ending.error().code});
+Result<int> train(Training& training, Observer& observer, const std::function<int()>& signal) {
+  Ranks& ranks = training.ranks();
+  ShardedAdamW optimizer =
+      CKPT_TRY(agree(ranks, ShardedAdamW::create(ranks, training.state, training.model, training.flags.accumulate)));
+  Result<int> ending = Loop(training, observer, std::move(optimizer)).run(signal);
+  if (!ending) training.record({"failed", training.progress.step, describe(ending.error()), ending.error().code});
   return ending;
 }
 

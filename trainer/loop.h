@@ -19,14 +19,15 @@ struct Update {
 class Observer {
  public:
   virtual ~Observer() = default;
-  virtual void updated(const Update& update) = 0;
-  virtual void validated(std::uint64_t step, float loss) = 0;
-  virtual void sampled(std::uint64_t step, const std::string& text) = 0;
-  virtual void committed(std::uint64_t step) = 0;
+  virtual void updated(const Update& /*update*/) {}
+  virtual void validated(std::uint64_t /*step*/, float /*loss*/) {}
+  virtual void sampled(std::uint64_t /*step*/, const std::string& /*text*/) {}
+  virtual void committed(std::uint64_t /*step*/) {}
 };
 
-// Trains until flags.steps, or until `should_stop` says so, and commits the step that it has reached. It commits that
-// step also before it fails with Diverged or on unreadable data.
-[[nodiscard]] Status train(Training& training, Observer& observer, const std::function<bool()>& should_stop);
+// Collective. Trains until flags.steps, or until `signal` gives a number other than 0 on any rank, which is then the
+// result, and commits the step that it has reached. It does so also before it fails with Diverged or on unreadable
+// data.
+[[nodiscard]] Result<int> train(Training& training, Observer& observer, const std::function<int()>& signal);
 
 }  // namespace ckpt

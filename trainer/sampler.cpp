@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "trainer/kernels/softmax.h"
+
 namespace ckpt {
 namespace {
 
@@ -26,8 +28,8 @@ std::int32_t choose(std::span<const float> probabilities, float coin) {
 
 }  // namespace
 
-std::string sample_text(Gpt2& model, std::uint64_t context, const Vocabulary& vocabulary, std::uint64_t count,
-                        std::uint64_t& generator) {
+std::string sample_text(Decoder& decoder, const Vocabulary& vocabulary, std::uint64_t count, std::uint64_t& generator) {
+  const std::uint64_t context = decoder.positions();
   std::string text;
   std::vector<std::int32_t> window{vocabulary.end_of_text()};
   std::size_t fed = 0;
@@ -36,8 +38,9 @@ std::string sample_text(Gpt2& model, std::uint64_t context, const Vocabulary& vo
       window.erase(window.begin(), window.end() - static_cast<std::ptrdiff_t>((context + 1) / 2));
       fed = 0;
     }
-    std::span<const float> probabilities;
-    for (; fed < window.size(); ++fed) probabilities = model.next_probabilities(window[fed], fed);
+    const std::span<float> probabilities = decoder.next_logits(std::span(window).subspan(fed), fed);
+    fed = window.size();
+    softmax(probabilities);
     window.push_back(choose(probabilities, draw_coin(generator)));
     text += vocabulary.piece(window.back());
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "format/layout/checked.h"
+
 namespace ckpt {
 namespace {
 
@@ -13,13 +15,23 @@ FlagValues layered(FlagValues over, const FlagValues& under) {
   return over;
 }
 
+// Those that run.json shows of any model.
 FlagValues size_flags(const ModelConfig& config) {
-  FlagValues values;
-  const Value sizes = config_value(config);
-  for (const Value::Pair& size : *sizes.as<Value::Map>()) {
-    if (size.value.count()) values[*size.key.as<std::string>()] = size.value;
-  }
-  return values;
+  return {{"arch", kArchNames.at(static_cast<std::size_t>(config.arch))},
+          {"layers", config.layers},
+          {"heads", config.heads},
+          {"channels", config.channels},
+          {"context", config.context},
+          {"vocab", config.vocab}};
+}
+
+FlagValues finer_flags(const ModelConfig& config) {
+  return {{"hidden", config.hidden},
+          {"kv-heads", config.kv_heads},
+          {"rope-theta", config.rope_theta},
+          {"untied", !config.tied},
+          {"norm", kNormNames.at(static_cast<std::size_t>(config.norm))},
+          {"norm-groups", config.norm_groups}};
 }
 
 // Opens what a run without steps starts from. A way to start that is given replaces the one in run.json.
@@ -64,12 +76,16 @@ Status review_changes(const TrainRequest& request, const FlagValues& run_json, S
   // A change that was allowed stays so until a step has been saved with it.
   const std::uint64_t next_step = manifest.step.value_or(0) + 1;
   const bool pending = settings.flags.changed_for_step == next_step;
+  // To ask for more skipping is deliberate in itself.
+  const Flag* const skip = find_flag("skip-batches");
+  const bool skips_more =
+      request.given.contains(skip->name) && settings.flags.skip_batches != stored_progress(manifest).skipped;
   const auto allowed = [&](const Flag& flag) {
     const auto stored = run_json.find(flag.name);
-    return request.allow_change ||
+    return request.allow_change || (&flag == skip && skips_more) ||
            (pending && stored != run_json.end() && stored->second == flag_value(flag, settings.flags));
   };
-  if (request.allow_change) settings.flags.changed_for_step = next_step;
+  if (request.allow_change || skips_more) settings.flags.changed_for_step = next_step;
   std::string refused;
   for (const Flag& flag : all_flags()) {
     if (std::string_view(flag.name) == "train") settings.data_may_change = allowed(flag);
@@ -82,7 +98,7 @@ Status review_changes(const TrainRequest& request, const FlagValues& run_json, S
     const std::string change = say("--{} from {} to {}", flag.name, flag_text(old->second), flag_text(now));
     settings.events.push_back({"changed", manifest.step.value_or(0), "Changed " + change + "."});
     if (guarded && !allowed(flag)) refused += (refused.empty() ? "" : " and ") + change;
-    if (guarded && now.as<double>() == nullptr) settings.same_order = false;
+    if (old->first == "batch" || old->first == "seq" || old->first == "no-shuffle") settings.same_order = false;
   }
   if (refused.empty() || settings.start != Start::resume) return {};
   return at(request.out.native(),
@@ -99,10 +115,53 @@ Status fill_sizes(TrainFlags& flags) {
     return fail(Code::BadUsage, "--seq {} is beyond the model's context of {}.", flags.seq, flags.context);
   }
   if (flags.train.empty()) return fail(Code::BadUsage, "--train is needed: a text file, or token shards.");
+  if (flags.keep_best && (flags.val.empty() || flags.val_every == 0)) {
+    return fail(Code::BadUsage, "--keep-best needs validation: give --val, and a --val-every above 0.");
+  }
+  if (flags.arch != "llama" && flags.rope_theta != 0) return fail(Code::BadUsage, "--rope-theta needs --arch llama.");
+  return {};
+}
+
+Status fill_horizon(const FlagValues& given, Settings& settings) {
+  TrainFlags& flags = settings.flags;
+  if (flags.schedule == "constant") {
+    if (given.contains("horizon") || (given.contains("min-lr") && flags.min_lr != 0)) {
+      return fail(Code::BadUsage, "--horizon and --min-lr need --schedule cosine or linear.");
+    }
+    flags.horizon = 0;
+    flags.min_lr = 0;
+    return {};
+  }
+  if (flags.horizon == 0) flags.horizon = flags.steps;
+  if (flags.min_lr > flags.lr) return fail(Code::BadUsage, "--min-lr {} is above --lr {}.", flags.min_lr, flags.lr);
+  if (flags.steps > flags.horizon) {
+    settings.events.push_back({"warning",
+                               settings.goes_on() ? settings.source->catalog().manifest().step.value_or(0) : 0,
+                               say("The schedule ends at step {}, and after it the rate stays {}. To stretch it, give "
+                                   "--horizon {} --allow-change.",
+                                   flags.horizon, flags.min_lr, flags.steps)});
+  }
   return {};
 }
 
 }  // namespace
+
+ModelConfig config_of(const TrainFlags& flags) {
+  const bool llama = flags.arch == "llama";
+  ModelConfig config{flags.layers,  flags.heads, flags.channels,
+                     flags.context, flags.vocab, llama ? Arch::llama : Arch::gpt2};
+  if (!flags.norm.empty())
+    config.norm = static_cast<NormKind>(std::ranges::find(kNormNames, flags.norm) - kNormNames.begin());
+  if (config.norm == NormKind::group) config.norm_groups = flags.heads;
+  // Three matrices of 8/3 the width have the parameters of GPT-2's two.
+  if (llama) config.hidden = units_in(flags.channels * 8, 3 * 64) * 64;
+  if (flags.norm_groups != 0) config.norm_groups = flags.norm_groups;
+  if (flags.kv_heads != 0) config.kv_heads = flags.kv_heads;
+  if (flags.hidden != 0) config.hidden = flags.hidden;
+  if (flags.rope_theta != 0) config.rope_theta = flags.rope_theta;
+  config.tied = !flags.untied;
+  return config;
+}
 
 Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagValues& run_json, const Source* step,
                         const OpenOptions& options) {
@@ -128,12 +187,14 @@ Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagV
     settings.import = CKPT_TRY(find_import(*settings.source));
     FlagValues fixed = size_flags(settings.import->config);
     if (step != nullptr && stored.contains("seed")) fixed["seed"] = stored["seed"];
-    CKPT_TRY(check_sizes_agree(given, fixed, settings));
+    CKPT_TRY(check_sizes_agree(given, layered(fixed, finer_flags(settings.import->config)), settings));
     values = layered(fixed, values);
   }
   if (settings.goes_on()) values = layered(values, stored_flags(settings.source->catalog().manifest()));
   CKPT_TRY(apply_flags(values, settings.flags));
   CKPT_TRY(fill_sizes(settings.flags));
+  CKPT_TRY(fill_horizon(given, settings));
+  settings.names_other_frozen = given.contains("freeze") && given["freeze"] != stored["freeze"];
   if (settings.goes_on()) CKPT_TRY(review_changes(request, run_json, settings));
   return settings;
 }

@@ -28,8 +28,9 @@ struct Settings {
   const Source* source = nullptr;  // `opened`, or the step that is resumed; null from a seed
   std::optional<Import> import;
   bool data_may_change = false;
-  std::vector<Event> events;  // to record once the run is open
-  bool same_order = true;     // whether the checkpoint's data position still means the same batches
+  bool names_other_frozen = false;  // whether --freeze is not as in run.json
+  std::vector<Event> events;        // to record once the run is open
+  bool same_order = true;           // whether the checkpoint's data position still means the same batches
 
   [[nodiscard]] bool goes_on() const { return start == Start::continuation || start == Start::resume; }
 };
@@ -37,5 +38,8 @@ struct Settings {
 // `step` is the run's newest usable step, if it has one, and must outlive the result.
 [[nodiscard]] Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagValues& run_json,
                                       const Source* step, const OpenOptions& options);
+
+// The model of a run from a seed. It has yet to pass check_config.
+[[nodiscard]] ModelConfig config_of(const TrainFlags& flags);
 
 }  // namespace ckpt

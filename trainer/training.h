@@ -5,34 +5,45 @@
 #include <memory>
 #include <optional>
 
-#include "format/run/run_folder.h"
+#include "format/run/together.h"
+#include "trainer/best.h"
 #include "trainer/checkpoint.h"
-#include "trainer/data/loader.h"
-#include "trainer/data/vocabulary.h"
-#include "trainer/model/gpt2.h"
+#include "trainer/inputs.h"
+#include "trainer/model/decoder.h"
+#include "trainer/model/transformer.h"
 #include "trainer/settings.h"
 
 namespace ckpt {
 
+// All ranks hold the same, but for the moments, of which each has its own pieces, and the leader's RunFolder.
 struct Training {
+  SharedRun shared;
   TrainFlags flags;
   Work work;
   ModelConfig config;
   State state;
-  Gpt2 model;
+  Transformer model;
+  std::optional<Decoder> decoder;  // if there are samples
   Loader train;
   std::optional<Loader> val;
   Vocabulary vocabulary;
   Progress progress;
-  bool resumed;  // so its step is committed, and logged in full
-  std::unique_ptr<RunFolder> run;
+  bool resumed;              // so its step is committed, and logged in full
+  std::optional<Best> best;  // with --keep-best, on the leader
+
+  [[nodiscard]] Ranks& ranks() const { return shared.ranks; }
 
   // The state as it is now, in place.
   [[nodiscard]] Result<std::unique_ptr<Source>> source() const;
+
+  // Only the leader's have any effect.
+  void log(std::string_view line) const;
+  void record(const Event& event) const;
 };
 
-// Checks the flags, the data and the memory, loads or initialises the model, and only then writes to the folder.
-[[nodiscard]] Result<Training> prepare_training(FileSystem& fs, const TrainRequest& request,
+// Collective. Checks the flags, the data and the memory, loads or initialises the model, and only then writes to the
+// folder. Only the leader hears of events.
+[[nodiscard]] Result<Training> prepare_training(Ranks& ranks, FileSystem& fs, const TrainRequest& request,
                                                 const std::function<void(const Event&)>& on_event);
 
 }  // namespace ckpt

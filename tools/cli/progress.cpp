@@ -40,16 +40,23 @@ ProgressView::~ProgressView() {
 
 void ProgressView::begin(const Training& training) {
   total_steps_ = training.flags.steps;
-  batch_tokens_ = training.flags.batch * training.flags.seq;
-  std::uint64_t parameters = 0;
+  const TrainFlags& flags = training.flags;
+  batch_tokens_ = flags.accumulate * flags.batch * flags.seq;
+  std::array<std::uint64_t, 3> by_role{};
   for (std::size_t index = 0; index < training.state.plan().size(); ++index) {
-    if (training.state.plan()[index].role != Role::state) parameters += training.state.floats(index).size();
+    by_role.at(static_cast<std::size_t>(training.state.plan()[index].role)) += training.state.floats(index).size();
   }
+  const std::uint64_t trainable = by_role[static_cast<std::size_t>(Role::trainable)];
+  const std::uint64_t frozen = by_role[static_cast<std::size_t>(Role::frozen)];
   const ModelConfig& config = training.config;
-  line(say("GPT-2 with {} parameters: {} layers, {} heads, {} channels, context {}, vocabulary {}",
-           with_commas(parameters), config.layers, config.heads, config.channels, config.context, config.vocab));
-  line(say("Batches of {} x {} tokens, {} an epoch; {} threads, {}", training.flags.batch, training.flags.seq,
-           with_commas(training.train.batches_per_epoch()), thread_count(), isa_name()));
+  line(say("{} with {} parameters{}: {} layers, {} heads, {} channels, context {}, vocabulary {}",
+           config.arch == Arch::llama ? "Llama" : "GPT-2", with_commas(trainable + frozen),
+           frozen != 0 ? say(", {} of them frozen", with_commas(frozen)) : "", config.layers, config.heads,
+           config.channels, config.context, config.vocab));
+  const unsigned ranks = training.ranks().size();
+  line(say("Batches of {} x {} tokens, {} an update, {} an epoch; {}{} threads, {}", flags.batch, flags.seq,
+           flags.accumulate, with_commas(training.train.batches_per_epoch()),
+           ranks > 1 ? say("{} ranks of ", ranks) : "", thread_count(), isa_name()));
 }
 
 // The command prints the error of a run that fails.

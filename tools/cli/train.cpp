@@ -1,8 +1,12 @@
 #include <atomic>
 #include <csignal>
+#include <set>
 
 #include "tools/cli/command.h"
+#include "tools/cli/output.h"
 #include "tools/cli/progress.h"
+#include "trainer/config_file.h"
+#include "trainer/mpi.h"
 
 namespace ckpt::cli {
 namespace {
@@ -21,65 +25,123 @@ void catch_stop_signals() {
 
 std::string help_with_default(const Flag& flag) {
   const Value value = flag_value(flag, TrainFlags());
+  if (const auto* text = value.as<std::string>(); text != nullptr && !text->empty())
+    return say("{} ({})", flag.help, *text);
   return value.number().value_or(0) != 0 ? say("{} ({})", flag.help, flag_text(value)) : flag.help;
+}
+
+bool takes_many(const Flag& flag) {
+  return std::holds_alternative<std::vector<std::string> TrainFlags::*>(flag.member);
+}
+
+// What the command line has given stays.
+Status add_config(const std::string& path, TrainRequest& request) {
+  const std::string text = CKPT_TRY(read_whole(posix_file_system(), path, kMaxConfigBytes));
+  FlagValues values;
+  std::set<std::string> seen;
+  for (const ConfigEntry& entry : CKPT_TRY(parse_config(text))) {
+    const Flag* const flag = find_flag(entry.name);
+    if (flag == nullptr && entry.name != "out") {
+      return fail(Code::BadUsage, "\"{}\" is not a flag that a file can give. See `ckpt train --help`.", entry.name);
+    }
+    if ((flag == nullptr || !takes_many(*flag)) && (!seen.insert(entry.name).second || entry.values.size() > 1)) {
+      return fail(Code::BadUsage, "--{} is given twice.", entry.name);
+    }
+    for (const std::string& value : entry.values) {
+      if (value.empty()) return fail(Code::BadUsage, "--{} has no value.", entry.name);
+      if (flag == nullptr && request.out.empty()) request.out = value;
+      if (flag != nullptr && *flag->group != '\0') CKPT_TRY(add_typed(values, *flag, value));
+    }
+  }
+  request.given.merge(values);
+  return {};
 }
 
 class TrainCommand final : public Command {
  public:
   [[nodiscard]] Help help() const override {
-    return {"train", "Train a GPT-2, or go on with the run in --out",
+    return {"train", "Train or fine-tune a GPT-2 or a Llama, or go on with the run in --out",
             "  ckpt train --out run --train book.txt --steps 2000 --sample-every 500\n"
             "  ckpt train --out run                  # go on, with the flags of run/run.json\n"
             "  ckpt train --out run --steps 3000     # extend a finished run\n"
-            "  ckpt train --out tuned --init model.bin --train 'data/train_*.bin' --val data/val.bin --batch 4\n\n"
+            "  ckpt train --out tuned --init gpt2/ --train book.txt --batch 4 --lr 5e-5 --warmup 10 --schedule cosine\n"
+            "  mpirun -n 4 ckpt train --out run --config recipe.txt --accumulate 8\n\n"
             "SIGTERM, SIGINT and SIGUSR1 save and stop. After any kill the same command goes on, to the same bytes."};
   }
 
   std::vector<Argument> arguments() override {
-    std::vector<Argument> list{option("--out", "RUN", out_, "The run folder"),
-                               flag("--allow-change", request_.allow_change,
-                                    "Resume although the data, the batch or the optimizer's options differ")};
-    list.front().required = true;
+    std::vector<Argument> list{
+        option("--out", "RUN", out_, "The run folder"),
+        option("--config", "FILE", config_, "Further flags, as JSON or as lines of `name = value`"),
+        flag("--allow-change", request_.allow_change, "Resume although the data, the batch or the recipe differ")};
     for (const Flag& each : all_flags()) {
       if (*each.group == '\0') continue;
+      // The parser passes a switch on with a value of its own.
+      const auto take = [this, &each](const std::string& text) {
+        return add_typed(request_.given, each, *each.value_name != '\0' ? text : "");
+      };
       list.push_back({.name = std::string("--") + each.name,
                       .help = help_with_default(each),
-                      .take = [this, &each](const std::string& text) { return add_typed(request_.given, each, text); },
+                      .take = take,
                       .value_name = each.value_name,
-                      .many = std::string_view(each.value_name) == "GLOB",
+                      .many = takes_many(each),
                       .group = each.group});
     }
     return list;
   }
 
+  // All ranks end alike, and the leader speaks for them. It does so before they part, since mpirun ends the job as soon
+  // as one exits with an error.
   Result<int> run() override {
-    if (out_.empty()) return fail(Code::BadUsage, "--out needs a folder's name.");
-    request_.out = out_;
-    request_.poll = [] { return stop_signal != 0 ? fail(Code::Cancelled, "stopped by a signal.") : Status(); };
     catch_stop_signals();
-    ProgressView view;
-    Result<Training> prepared =
-        prepare_training(posix_file_system(), request_, [&](const Event& event) { view.event(event); });
-    if (!prepared && prepared.error().code == Code::Cancelled) return 128 + stop_signal;
-    Training training = CKPT_TRY(std::move(prepared));
-    if (training.resumed && training.progress.step >= training.flags.steps) {
-      view.line(say("The run is finished, at step {}. A larger --steps extends it.", training.progress.step));
-      return 0;
-    }
-    view.begin(training);
-    CKPT_TRY(train(training, view, [] { return stop_signal != 0; }));
-    const std::uint64_t step = training.progress.step;
-    if (step == training.flags.steps) {
-      view.line(say("Finished: {}", (request_.out / step_file_name(step)).native()));
-      return 0;
-    }
-    training.run->record(
-        {"stopped", step, say("Stopped by signal {} at step {}. The same command goes on.", stop_signal.load(), step)});
-    return 128 + stop_signal;
+    const std::unique_ptr<Ranks> ranks = CKPT_TRY(join_ranks());
+    Result<int> outcome = run_on(*ranks);
+    if (outcome || ranks->size() == 1) return outcome;
+    if (ranks->leads()) remark(describe(outcome.error()));
+    return static_cast<int>(fault_of(outcome.error().code));
   }
 
  private:
-  std::string out_;
+  Status complete_request() {
+    request_.out = out_;
+    request_.poll = [] { return stop_signal != 0 ? fail(Code::Cancelled, "stopped by a signal.") : Status(); };
+    if (!config_.empty()) CKPT_TRY(at(config_, add_config(config_, request_)));
+    if (request_.out.empty())
+      return fail(Code::BadUsage, "--out is needed: the run's folder. See `ckpt train --help`.");
+    return {};
+  }
+
+  Result<int> run_on(Ranks& ranks) {
+    CKPT_TRY(agree(ranks, complete_request()));
+    ProgressView view;
+    Result<Training> prepared =
+        prepare_training(ranks, posix_file_system(), request_, [&](const Event& event) { view.event(event); });
+    if (!prepared && prepared.error().code == Code::Cancelled)
+      return 128 + (stop_signal != 0 ? stop_signal.load() : SIGTERM);
+    Training training = CKPT_TRY(std::move(prepared));
+    const std::uint64_t& step = training.progress.step;
+    if (training.resumed && step >= training.flags.steps) {
+      if (ranks.leads()) view.line(say("The run is finished, at step {}. A larger --steps extends it.", step));
+      return 0;
+    }
+    Observer nobody;
+    if (ranks.leads()) view.begin(training);
+    const int signal = CKPT_TRY(train(training, ranks.leads() ? view : nobody, [] { return stop_signal.load(); }));
+    if (signal != 0) {
+      training.record(
+          {"stopped", step, say("Stopped by signal {} at step {}. The same command goes on.", signal, step)});
+      return 128 + signal;
+    }
+    if (!ranks.leads()) return 0;
+    if (const std::optional<Best>& best = training.best) {
+      view.line(say("Best: {}, with a validation loss of {:.4f}", (request_.out / step_file_name(best->step)).native(),
+                    best->loss));
+    }
+    view.line(say("Finished: {}", (request_.out / step_file_name(step)).native()));
+    return 0;
+  }
+
+  std::string out_, config_;
   TrainRequest request_;
 };
 

@@ -1,5 +1,5 @@
-// What a training step keeps between its forward and backward passes. There is a row for each token of the batch, and c
-// is the number of channels.
+// What a pass keeps for the backward pass, or merely works in. There is a row for each token of the batch, and c is the
+// number of channels.
 #pragma once
 
 #include <vector>
@@ -9,36 +9,50 @@
 
 namespace ckpt {
 
+enum class Purpose : std::uint8_t {
+  evaluate,   // no backward pass
+  train,      // it keeps all that the backward pass reads
+  recompute,  // it keeps each block's input, and the backward pass forms the rest again, to the same bytes
+};
+
+struct Passes {
+  std::uint64_t batch, seq;
+  Purpose purpose = Purpose::train;
+};
+
 struct NormActivations {
-  float* in;          // [rows, c]: the residual stream at this point
-  float* out;         // [rows, c]
-  float* statistics;  // [rows, 2]
+  float* in;   // [rows, c]: the residual stream at this point
+  float* out;  // [rows, c]
+  float* statistics;
 };
 
 struct BlockActivations {
   NormActivations ln_1;
-  float* qkv;                   // [rows, 3c]
-  float* attended;              // [rows, c]
+  float* qkv;                   // [rows, qkv_width]
+  float* attended;              // [rows, query_width]
   float* attention_statistics;  // see Attention
   NormActivations ln_2;
-  float* hidden;        // [rows, 4c], after GELU
-  float* hidden_slope;  // [rows, 4c], GELU's derivative
+  float* hidden;  // [rows, hidden], after GELU or SwiGLU
+  float* inner;   // GELU's derivative, [rows, hidden]; or SwiGLU's input, [rows, 2 hidden]
 };
 
 struct Activations {
-  std::vector<BlockActivations> blocks;
+  std::vector<BlockActivations> blocks;  // those that need not last share their buffers
   NormActivations ln_f;
   std::uint64_t logit_stride;  // the vocabulary, in whole cache lines
   float* logits;               // [rows, logit_stride]; the loss replaces them by their gradient
   float* row_losses;           // [rows]
+  float* angles;               // [seq, head_size], for rotary positions
 
   // All layers share the backward pass's buffers.
   float* d_stream;  // [rows, c]
-  float* d_narrow;  // [rows, c]
-  float* d_wide;    // [rows, 4c]
+  float* d_narrow;  // [rows, c or query_width]
+  float* d_wide;    // like qkv or `inner`
+  float* d_hidden;  // [rows, hidden], for SwiGLU
 };
 
-[[nodiscard]] Activations carve_activations(const ModelConfig& config, std::uint64_t batch, std::uint64_t seq,
-                                            Carver& carver);
+// No backward pass reaches the first `frozen_layers` blocks.
+[[nodiscard]] Activations carve_activations(const ModelConfig& config, const Passes& passes,
+                                            std::uint64_t frozen_layers, Carver& carver);
 
 }  // namespace ckpt

@@ -1,85 +1,125 @@
 #include "trainer/model/decoder.h"
 
-#include <array>
+#include <algorithm>
 
 #include "trainer/kernels/attention.h"
+#include "trainer/kernels/elementwise.h"
 #include "trainer/kernels/embedding.h"
-#include "trainer/kernels/layer_norm.h"
-#include "trainer/kernels/linear.h"
 #include "trainer/kernels/parallel.h"
-#include "trainer/kernels/softmax.h"
 
 namespace ckpt {
+namespace {
 
-Gpt2Decoder::Buffers Gpt2Decoder::carve(const ModelConfig& config, Carver& carver) {
-  const Size channels = config.channels;
-  return {.cache = carver.take(channels * 3 * config.context * config.layers),
-          .stream = carver.take(channels),
-          .middle = carver.take(channels),
-          .narrow = carver.take(channels),
-          .wide = carver.take(channels * 4),
-          .probabilities = carver.take(config.vocab)};
+constexpr std::size_t kLongestRun = 192;
+
+void project(const Linear& layer, std::size_t rows, const float* in, float* out, LinearExtras extras = {}) {
+  for (const Linear::Part& part : layer.parts) {
+    extras.bias = part.bias.values;
+    const float* const weight = part.weight.values;
+    if (rows == 1) {
+      linear_forward_row(layer.inputs, part.outputs, in, weight, out + part.first, extras);
+    } else {
+      linear_forward({rows, layer.inputs, part.outputs, layer.outputs}, in, weight, out + part.first, extras);
+    }
+  }
 }
 
-std::uint64_t Gpt2Decoder::working_bytes(const ModelConfig& config) {
+}  // namespace
+
+Decoder::Buffers Decoder::carve(const ModelConfig& config, std::uint64_t positions, Carver& carver) {
+  const Size rows = std::min<std::uint64_t>(positions, kLongestRun);
+  return {.cache = carver.take(Size(positions) * config.qkv_width() * config.layers),
+          .stream = carver.take(rows * config.channels),
+          .middle = carver.take(rows * config.channels),
+          .narrow = carver.take(rows * std::max(config.channels, config.query_width())),
+          .hidden = carver.take(rows * config.hidden),
+          .gate_up = carver.take(rows * config.hidden * 2),
+          .angles = carver.take(rows * config.head_size),
+          .statistics = carver.take(Size(config.channels) * 2),
+          .logits = carver.take(config.vocab)};
+}
+
+std::uint64_t Decoder::working_bytes(const ModelConfig& config, std::uint64_t positions) {
   Carver counter;
-  carve(config, counter);
+  carve(config, std::min(positions, config.context), counter);
   return counter.bytes().saturated();
 }
 
-Result<Gpt2Decoder> Gpt2Decoder::create(const ModelConfig& config, const State& state) {
-  CKPT_TRY(check_config(config));
-  const std::vector<std::size_t> storages = CKPT_TRY(find_parameters(config, state));
-  Gpt2Decoder decoder;
-  decoder.config_ = config;
-  decoder.parameters_ = view_parameters(config, state, storages, {});
-  decoder.memory_ = CKPT_TRY(Arena::allocate(working_bytes(config)));
+Result<Decoder> Decoder::create(const ModelConfig& config, const State& state, std::uint64_t positions) {
+  Parameters parameters = CKPT_TRY(find_parameters(config, state));
+  NormShape shape = CKPT_TRY(norm_shape(config, 1));
+  Decoder decoder(config, std::min(positions, config.context), std::move(shape));
+  decoder.parameters_ = std::move(parameters);
+  decoder.memory_ = CKPT_TRY(Arena::allocate(working_bytes(config, positions)));
   Carver carver(decoder.memory_);
-  decoder.buffers_ = carve(config, carver);
+  decoder.buffers_ = carve(config, decoder.positions_, carver);
   return decoder;
 }
 
-std::span<const float> Gpt2Decoder::next_probabilities(std::int32_t token, std::uint64_t position) {
-  const bool known = static_cast<std::uint64_t>(token) < config_.vocab;
-  if (!known || position >= config_.context || position > cached_positions_) return {};
-  cached_positions_ = position + 1;
-
-  const std::size_t c = config_.channels;
-  embedding_forward({&token, 1}, 1, c, parameters_.tokens.values, parameters_.positions.values + position * c,
-                    buffers_.stream);
-  const std::span<float> probabilities(buffers_.probabilities, config_.vocab);
+std::span<float> Decoder::next_logits(std::span<const std::int32_t> tokens, std::uint64_t position) {
+  const auto known = [&](std::int32_t token) { return static_cast<std::uint64_t>(token) < config_.vocab; };
+  if (tokens.empty() || position > cached_positions_ || tokens.size() > positions_ - position ||
+      !std::ranges::all_of(tokens, known)) {
+    return {};
+  }
+  cached_positions_ = position + tokens.size();
   kernels::with_team([&] {
-    for (std::size_t layer = 0; layer < config_.layers; ++layer) run_block(layer, position);
-    normalise(parameters_.ln_f, buffers_.stream);
-    linear_forward_row(c, config_.vocab, buffers_.narrow, parameters_.tokens.values, probabilities.data());
+    for (; tokens.size() > kLongestRun; position += kLongestRun) {
+      run_blocks(tokens.first(kLongestRun), position);
+      tokens = tokens.subspan(kLongestRun);
+    }
+    run_blocks(tokens, position);
+    normalise(parameters_.ln_f, buffers_.stream + (tokens.size() - 1) * config_.channels, 1);
+    project(parameters_.head, 1, buffers_.narrow, buffers_.logits);
   });
-  softmax(probabilities);
-  return probabilities;
+  return {buffers_.logits, config_.vocab};
 }
 
 // Into `narrow`.
-void Gpt2Decoder::normalise(const Affine& parameters, const float* in) const {
-  std::array<float, 2> statistics{};
-  layer_norm_forward(
-      {1, config_.channels, in, parameters.weight.values, parameters.bias.values, buffers_.narrow, statistics.data()});
+void Decoder::normalise(const NormParameters& parameters, const float* in, std::size_t rows) const {
+  for (std::size_t at = 0; at < rows * config_.channels; at += config_.channels) {
+    norm_forward({norm_shape_, in + at, parameters.weight.values, parameters.bias.values, buffers_.narrow + at,
+                  buffers_.statistics, static_cast<float>(config_.norm_eps), parameters.running_mean,
+                  parameters.running_variance});
+  }
 }
 
-void Gpt2Decoder::run_block(std::size_t layer, std::uint64_t position) const {
+void Decoder::run_blocks(std::span<const std::int32_t> tokens, std::uint64_t position) const {
+  const float* positions = nullptr;
+  if (config_.arch == Arch::llama) {
+    rotary_angles(config_.rope_theta, config_.head_size, position, tokens.size(), buffers_.angles);
+  } else {
+    positions = parameters_.positions.values + position * config_.channels;
+  }
+  embedding_forward(tokens, tokens.size(), config_.channels, parameters_.tokens.values, positions, buffers_.stream);
+  for (std::size_t layer = 0; layer < config_.layers; ++layer) run_block(layer, tokens.size(), position);
+}
+
+void Decoder::run_block(std::size_t layer, std::size_t rows, std::uint64_t position) const {
   const BlockParameters& p = parameters_.blocks[layer];
   const Buffers& b = buffers_;
-  const std::size_t c = config_.channels;
-  float* const qkv = b.cache + layer * config_.context * 3 * c;
+  const ModelConfig& c = config_;
+  float* const cache = b.cache + layer * positions_ * c.qkv_width();
+  float* const qkv = cache + position * c.qkv_width();
 
-  normalise(p.ln_1, b.stream);
-  linear_forward_row(c, 3 * c, b.narrow, p.qkv.weight.values, qkv + position * 3 * c, {.bias = p.qkv.bias.values});
-  attention_last_position({1, position + 1, config_.heads, c / config_.heads}, qkv, b.narrow);
-  linear_forward_row(c, c, b.narrow, p.attention_out.weight.values, b.middle,
-                     {.bias = p.attention_out.bias.values, .residual = b.stream});
+  normalise(p.ln_1, b.stream, rows);
+  project(p.qkv, rows, b.narrow, qkv);
+  if (c.arch == Arch::llama)
+    rotate_forward({rows, rows, c.heads + c.kv_heads, c.head_size, c.qkv_width(), b.angles}, qkv);
+  for (std::size_t row = 0; row < rows; ++row) {
+    attention_last_position({1, position + row + 1, c.heads, c.head_size, c.kv_heads}, cache,
+                            b.narrow + row * c.query_width());
+  }
+  project(p.attention_out, rows, b.narrow, b.middle, {.residual = b.stream});
 
-  normalise(p.ln_2, b.middle);
-  linear_forward_row(c, 4 * c, b.narrow, p.mlp_in.weight.values, b.wide, {.bias = p.mlp_in.bias.values, .gelu = true});
-  linear_forward_row(4 * c, c, b.wide, p.mlp_out.weight.values, b.stream,
-                     {.bias = p.mlp_out.bias.values, .residual = b.middle});
+  normalise(p.ln_2, b.middle, rows);
+  if (c.arch == Arch::llama) {
+    project(p.mlp_in, rows, b.narrow, b.gate_up);
+    swiglu_forward(rows, c.hidden, b.gate_up, b.hidden);
+  } else {
+    project(p.mlp_in, rows, b.narrow, b.hidden, {.gelu = true});
+  }
+  project(p.mlp_out, rows, b.hidden, b.stream, {.residual = b.middle});
 }
 
 }  // namespace ckpt

@@ -1,43 +1,12 @@
 #include "trainer/model/parameters.h"
 
-#include <cmath>
+#include <algorithm>
 #include <unordered_map>
 
 namespace ckpt {
+namespace {
 
-std::string StartingValues::text() const {
-  if (deviation != 0) return fmt::format("normal(0, {})", deviation);
-  return constant == 0 ? "zeros" : "ones";
-}
-
-std::vector<ParameterSpec> parameter_specs(const ModelConfig& config) {
-  const std::uint64_t c = config.channels;
-  const StartingValues ones{.constant = 1};
-  const StartingValues normal{.deviation = 0.02F};
-  // Two projections a layer add to the residual stream, whose variance should not grow with the depth.
-  const StartingValues residual{.deviation = 0.02F * (1 / std::sqrt(2 * static_cast<float>(config.layers)))};
-
-  std::vector<ParameterSpec> specs{{"wte.weight", {config.vocab, c}, normal},
-                                   {"wpe.weight", {config.context, c}, normal}};
-  const auto affine = [&](const std::string& name, const Shape& shape, StartingValues start) {
-    specs.push_back({name + ".weight", shape, start});
-    specs.push_back({name + ".bias", {shape.front()}, {}});
-  };
-  for (std::uint64_t layer = 0; layer < config.layers; ++layer) {
-    const std::string block = fmt::format("h.{}.", layer);
-    affine(block + "ln_1", {c}, ones);
-    affine(block + "attn.c_attn", {3 * c, c}, normal);
-    affine(block + "attn.c_proj", {c, c}, residual);
-    affine(block + "ln_2", {c}, ones);
-    affine(block + "mlp.c_fc", {4 * c, c}, normal);
-    affine(block + "mlp.c_proj", {c, 4 * c}, residual);
-  }
-  affine("ln_f", {c}, ones);
-  return specs;
-}
-
-Result<std::vector<std::size_t>> find_parameters(const ModelConfig& config, const State& state) {
-  const Plan& plan = state.plan();
+Result<std::vector<std::size_t>> find_storages(const ModelConfig& config, const Plan& plan) {
   std::unordered_map<std::string_view, std::size_t> by_name;
   for (std::size_t index = 0; index < plan.size(); ++index) {
     by_name.emplace(plan[index].name, index);
@@ -45,19 +14,19 @@ Result<std::vector<std::size_t>> find_parameters(const ModelConfig& config, cons
   }
   std::vector<std::size_t> storages;
   std::vector<bool> used(plan.size());
-  for (const ParameterSpec& spec : parameter_specs(config)) {
-    const auto found = by_name.find(spec.name);
+  for (const ModelTensor& tensor : model_tensors(config)) {
+    const std::string& name = tensor.name;
+    const auto found = by_name.find(name);
     if (found == by_name.end()) {
-      return about(spec.name, fail(Code::PlanMismatch, "the model needs {}, which the state lacks.", spec.name));
+      return about(name, fail(Code::PlanMismatch, "the model needs {}, which the state lacks.", name));
     }
     const Storage& storage = plan[found->second];
-    if (storage.dtype != DType::f32 || storage.shape != spec.shape) {
-      return about(spec.name, fail(Code::PlanMismatch, "{} is {} {}, but the model needs f32 {}.", spec.name,
-                                   dtype_name(storage.dtype), shape_text(storage.shape), shape_text(spec.shape)));
+    if (storage.dtype != DType::f32 || storage.shape != tensor.shape) {
+      return about(name, fail(Code::PlanMismatch, "{} is {} {}, but the model needs f32 {}.", name,
+                              dtype_name(storage.dtype), shape_text(storage.shape), shape_text(tensor.shape)));
     }
     if (used[found->second]) {
-      return about(spec.name, fail(Code::PlanMismatch, "{} is tied to {}, but GPT-2 ties only its head.", spec.name,
-                                   storage.name));
+      return about(name, fail(Code::PlanMismatch, "{} is tied to {}, but not in this model.", name, storage.name));
     }
     used[found->second] = true;
     storages.push_back(found->second);
@@ -65,21 +34,80 @@ Result<std::vector<std::size_t>> find_parameters(const ModelConfig& config, cons
   return storages;
 }
 
-Parameters view_parameters(const ModelConfig& config, const State& state, std::span<const std::size_t> storages,
-                           std::span<const std::span<float>> gradients) {
-  // In the order of parameter_specs.
-  auto storage = storages.begin();
-  const auto next = [&] {
-    const std::size_t index = *storage++;
-    return Parameter{state.floats(index).data(), gradients.empty() ? nullptr : gradients[index].data()};
-  };
-  const auto affine = [&] { return Affine{next(), next()}; };
-  Parameters parameters{next(), next()};
-  for (std::uint64_t layer = 0; layer < config.layers; ++layer) {
-    parameters.blocks.push_back({affine(), affine(), affine(), affine(), affine(), affine()});
+// Hands out the tensors in the order of model_tensors().
+class Dealer {
+ public:
+  Dealer(const ModelConfig& config, const State& state, std::span<const std::size_t> storages,
+         std::span<const std::span<float>> gradients)
+      : config_(config), state_(state), storages_(storages), gradients_(gradients) {}
+
+  Parameter next() {
+    const std::size_t index = storages_[dealt_++];
+    return {state_.floats(index).data(), gradients_.empty() ? nullptr : gradients_[index].data()};
   }
-  parameters.ln_f = affine();
-  return parameters;
+
+  float* buffer() { return state_.floats(storages_[dealt_++]).data(); }
+
+  NormParameters norm() {
+    NormParameters norm{next(), config_.norm != NormKind::rms ? next() : Parameter()};
+    if (config_.norm == NormKind::batch) {
+      norm.running_mean = buffer();
+      norm.running_variance = buffer();
+    }
+    return norm;
+  }
+
+  Linear linear(int parts = 1) {
+    Linear layer;
+    for (int part = 0; part < parts; ++part) {
+      const Shape& shape = state_.plan()[storages_[dealt_]].shape;
+      layer.parts.push_back({next(), config_.arch == Arch::gpt2 ? next() : Parameter(), layer.outputs, shape.front()});
+      layer.inputs = shape.back();
+      layer.outputs += shape.front();
+    }
+    return layer;
+  }
+
+  BlockParameters block() {
+    if (config_.arch == Arch::gpt2) return {norm(), linear(), linear(), norm(), linear(), linear()};
+    BlockParameters block{.qkv = linear(3), .attention_out = linear(), .mlp_in = linear(2), .mlp_out = linear()};
+    block.ln_1 = norm();
+    block.ln_2 = norm();
+    return block;
+  }
+
+ private:
+  const ModelConfig& config_;
+  const State& state_;
+  std::span<const std::size_t> storages_;
+  std::span<const std::span<float>> gradients_;
+  std::size_t dealt_ = 0;
+};
+
+}  // namespace
+
+bool Linear::learns() const {
+  return std::ranges::any_of(
+      parts, [](const Part& part) { return part.weight.gradient != nullptr || part.bias.gradient != nullptr; });
+}
+
+Result<Parameters> find_parameters(const ModelConfig& config, const State& state,
+                                   std::span<const std::span<float>> gradients) {
+  CKPT_TRY(check_config(config));
+  const std::vector<std::size_t> storages = CKPT_TRY(find_storages(config, state.plan()));
+  Dealer dealer(config, state, storages, gradients);
+  Parameters all{dealer.next(), config.arch == Arch::gpt2 ? dealer.next() : Parameter()};
+  for (std::uint64_t layer = 0; layer < config.layers; ++layer) all.blocks.push_back(dealer.block());
+  all.ln_f = dealer.norm();
+  all.head = {config.channels, config.vocab, {{config.tied ? all.tokens : dealer.next(), {}, 0, config.vocab}}};
+  return all;
+}
+
+Result<NormShape> norm_shape(const ModelConfig& config, std::uint64_t rows) {
+  return NormShape::infer({.kind = config.norm,
+                           .shape = {rows, config.channels},
+                           .axes = {config.norm == NormKind::batch ? 0U : 1U},
+                           .groups = config.norm_groups});
 }
 
 }  // namespace ckpt

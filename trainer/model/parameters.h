@@ -1,57 +1,58 @@
-// GPT-2's parameters: what they are, and where a State holds them.
+// Where a State holds a model's tensors, arranged by the part that they play in either architecture.
 #pragma once
 
 #include <span>
-#include <string>
 #include <vector>
 
-#include "format/file/state.h"
+#include "trainer/kernels/norm.h"
 #include "trainer/model/config.h"
 
 namespace ckpt {
 
-// A constant if the deviation is 0, and otherwise normal around 0.
-struct StartingValues {
-  float constant = 0;
-  float deviation = 0;
-
-  [[nodiscard]] std::string text() const;
-};
-
-struct ParameterSpec {
-  std::string name;
-  Shape shape;
-  StartingValues start;
-};
-
-// In model order.
-[[nodiscard]] std::vector<ParameterSpec> parameter_specs(const ModelConfig& config);
-
 struct Parameter {
-  const float* values = nullptr;
-  float* gradient = nullptr;  // null if it is frozen
+  const float* values = nullptr;  // null if the model has no such parameter
+  float* gradient = nullptr;      // null also if it is frozen
 };
 
-struct Affine {
+struct NormParameters {
   Parameter weight, bias;
+  float* running_mean = nullptr;
+  float* running_variance = nullptr;
+
+  [[nodiscard]] bool learns() const { return weight.gradient != nullptr || bias.gradient != nullptr; }
+};
+
+// One or more linear layers on the same input, whose outputs lie side by side in a row.
+struct Linear {
+  struct Part {
+    Parameter weight, bias;
+    std::size_t first, outputs;
+  };
+  std::size_t inputs = 0, outputs = 0;
+  std::vector<Part> parts;
+
+  [[nodiscard]] bool learns() const;
 };
 
 struct BlockParameters {
-  Affine ln_1, qkv, attention_out, ln_2, mlp_in, mlp_out;
+  NormParameters ln_1;
+  Linear qkv, attention_out;
+  NormParameters ln_2;
+  Linear mlp_in, mlp_out;  // Llama's mlp_in gives the gate, then what it gates
 };
 
 struct Parameters {
   Parameter tokens, positions;
   std::vector<BlockParameters> blocks;
-  Affine ln_f;
+  NormParameters ln_f;
+  Linear head;
 };
 
-// The State's storage for each of parameter_specs(config), once its name, dtype and shape have been checked.
-[[nodiscard]] Result<std::vector<std::size_t>> find_parameters(const ModelConfig& config, const State& state);
+// Finds model_tensors(config) by name, and checks their dtypes and shapes. `gradients` is by storage, or empty.
+[[nodiscard]] Result<Parameters> find_parameters(const ModelConfig& config, const State& state,
+                                                 std::span<const std::span<float>> gradients = {});
 
-// `gradients` is indexed by storage, and may be empty.
-[[nodiscard]] Parameters view_parameters(const ModelConfig& config, const State& state,
-                                         std::span<const std::size_t> storages,
-                                         std::span<const std::span<float>> gradients);
+// The model's norm of `rows` tokens. Only batch norm looks beyond a token.
+[[nodiscard]] Result<NormShape> norm_shape(const ModelConfig& config, std::uint64_t rows);
 
 }  // namespace ckpt

@@ -4,9 +4,8 @@
 #include <limits>
 
 #include "tests/trainer/kernels/support.h"
-#include "trainer/model/gpt2.h"
-#include "trainer/model/init.h"
 #include "trainer/model/torch_normal.h"
+#include "trainer/model/transformer.h"
 
 namespace ckpt::testing {
 namespace {
@@ -17,8 +16,17 @@ constexpr std::uint64_t kLargest = std::numeric_limits<std::uint64_t>::max();
 TEST_CASE("a configuration that cannot be built is refused by its flag") {
   CHECK(check_config(kGpt2Small));
   const std::pair<ModelConfig, const char*> cases[] = {
-      {{0, 1, 1, 1, 1}, "--layers"},  {{1, 0, 1, 1, 1}, "--heads"},    {{1, 1, kLargest, 1, 1}, "--channels"},
-      {{1, 1, 1, 0, 1}, "--context"}, {{1, 5, 48, 1, 1}, "divisible"}, {{1, 1, 1, 1, 1ULL << 31}, "--vocab"}};
+      {{0, 1, 1, 1, 1}, "--layers"},
+      {{1, 0, 1, 1, 1}, "--heads"},
+      {{1, 1, kLargest, 1, 1}, "--channels"},
+      {{1, 1, 1, 0, 1}, "--context"},
+      {{1, 5, 48, 1, 1}, "divisible"},
+      {{1, 1, 1, 1, 1ULL << 31}, "--vocab"},
+      {{1, 2, 6, 1, 1, Arch::llama}, "pairs"},
+      {{1, 2, 8, 1, 1, Arch::gpt2, NormKind::group, 3}, "--norm-groups"},
+      {{1, 2, 8, 1, 1, Arch::gpt2, NormKind::rms, 2}, "--norm group"},
+      {{1, 4, 8, 1, 1, Arch::llama, NormKind::rms, 1, 0, 3}, "--kv-heads"},
+      {{1, 4, 8, 1, 1, Arch::gpt2, NormKind::rms, 1, 0, 2}, "--arch llama"}};
   for (const auto& bad : cases) {
     const Status status = check_config(bad.first);
     REQUIRE_FALSE(status);
@@ -44,10 +52,20 @@ TEST_CASE("the plan of GPT-2 small has its published size and Hugging Face's nam
 TEST_CASE("the working memory is known beforehand, and saturates") {
   const std::uint64_t gradients = 4 * std::uint64_t{124'439'808};
   const std::uint64_t logits = 4 * std::uint64_t{1024} * 50257;
-  CHECK(Gpt2::working_bytes(kGpt2Small, 1, 1024) > gradients + logits);
-  CHECK(Gpt2::working_bytes(kGpt2Small, 1, 1024) < 3 * gradients);
-  CHECK(Gpt2::working_bytes(kGpt2Small, std::uint64_t{1} << 54, 1024) == kLargest);
-  CHECK(Gpt2::working_bytes(kGpt2Small, 1, kLargest) == kLargest);
+  Plan plan = model_plan(kGpt2Small);
+  const auto bytes = [&](const Passes& passes) { return Transformer::working_bytes(kGpt2Small, plan, passes); };
+  CHECK(bytes({1, 1024}) > gradients + logits);
+  CHECK(bytes({1, 1024}) < 3 * gradients);
+  CHECK(bytes({std::uint64_t{1} << 54, 1024}) == kLargest);
+  CHECK(bytes({1, kLargest}) == kLargest);
+
+  const std::uint64_t in_blocks = bytes({1, 1024}) - gradients - logits;
+  CHECK(bytes({1, 1024, Purpose::recompute}) < gradients + logits + in_blocks / 5);
+  CHECK(bytes({1, 1024, Purpose::evaluate}) < logits + in_blocks / 5);
+  for (Storage& storage : plan) {
+    if (!storage.name.starts_with("h.11.")) storage.role = Role::frozen;
+  }
+  CHECK(bytes({1, 1024}) < gradients / 10 + logits + in_blocks / 5);
 }
 
 // From PyTorch 2.13: manual_seed(42), then empty(count).normal_() for each count.
@@ -70,7 +88,7 @@ TEST_CASE("a new model has GPT-2's starting values") {
   const ModelConfig config{.layers = 2, .heads = 1, .channels = 6, .context = 5, .vocab = 11};
   State state = State::create(model_plan(config)).value();
   for (const std::span<std::byte> field : state.spans()) std::fill(field.begin(), field.end(), std::byte{1});
-  initialise_gpt2(config, 7, state);
+  initialise_model(config, 7, state);
   const std::pair<const char*, Doubles> first_and_last[] = {{"wte.weight", {-0.016402690, 0.007834909}},
                                                             {"wpe.weight", {0.011443979, 0.023709042}},
                                                             {"h.0.attn.c_proj.weight", {-0.002330208, -0.015639765}},

@@ -5,7 +5,7 @@
 
 #include "tests/support/files.h"
 #include "tests/trainer/kernels/support.h"
-#include "trainer/model/gpt2.h"
+#include "trainer/model/transformer.h"
 
 namespace ckpt::testing {
 namespace {
@@ -54,7 +54,7 @@ TEST_CASE("the logits, the loss and every gradient are llm.c's" * doctest::skip(
   const std::vector<Floats> weights = Words("data/llmc/model.bin").tensors(state);
   for (std::size_t i = 0; i < weights.size(); ++i)
     std::copy(weights[i].begin(), weights[i].end(), state.floats(i).begin());
-  Gpt2 model = Gpt2::create(kConfig, state, kBatch, kSeq).value();
+  Transformer model = Transformer::create(kConfig, state, {kBatch, kSeq}).value();
 
   Words expected("data/llmc/debug_state.bin");
   const auto inputs = expected.next<std::int32_t>(kBatch * kSeq);

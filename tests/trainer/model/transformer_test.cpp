@@ -1,4 +1,4 @@
-#include "trainer/model/gpt2.h"
+#include "trainer/model/transformer.h"
 
 #include <doctest/doctest.h>
 #include <sys/mman.h>
@@ -8,12 +8,30 @@
 
 #include "tests/trainer/kernels/reference.h"
 #include "trainer/kernels/adamw.h"
-#include "trainer/model/init.h"
+#include "trainer/kernels/softmax.h"
+#include "trainer/model/decoder.h"
 
 namespace ckpt::testing {
 namespace {
 
 constexpr ModelConfig kOdd{.layers = 2, .heads = 3, .channels = 48, .context = 41, .vocab = 67};
+
+// Between them, every part that either architecture can have.
+constexpr auto kVariants = std::to_array<ModelConfig>({
+    kOdd,
+    {3, 3, 48, 41, 67, Arch::gpt2, NormKind::batch},
+    {.layers = 3,
+     .heads = 4,
+     .channels = 44,
+     .context = 241,
+     .vocab = 67,
+     .arch = Arch::llama,
+     .kv_heads = 2,
+     .head_size = 14,
+     .hidden = 75,
+     .tied = false},
+    {2, 3, 42, 41, 67, Arch::llama, NormKind::group, 2},
+});
 
 struct Batch {
   Batch(std::size_t batch, std::size_t length) : seq(length) {
@@ -21,8 +39,9 @@ struct Batch {
       (inputs.size() < batch * seq ? inputs : targets).push_back(static_cast<std::int32_t>(std::abs(value)));
     }
   }
-  [[nodiscard]] Gpt2 model(const State& state) const {
-    return Gpt2::create(kOdd, state, inputs.size() / seq, seq).value();
+  [[nodiscard]] Transformer model(const State& state, const ModelConfig& config = kOdd,
+                                  Purpose purpose = Purpose::train) const {
+    return Transformer::create(config, state, {inputs.size() / seq, seq, purpose}).value();
   }
 
   std::size_t seq;
@@ -36,7 +55,8 @@ State random_state(Plan plan) {
     const Storage& storage = state.plan()[i];
     const auto seed = static_cast<unsigned>(std::hash<std::string>()(storage.name));
     const Floats values = random_floats(state.floats(i).size(), seed, storage.shape.size() == 2 ? 0.3F : 1);
-    std::copy(values.begin(), values.end(), state.floats(i).begin());
+    std::transform(values.begin(), values.end(), state.floats(i).begin(),
+                   [&](float value) { return storage.name.ends_with("_var") ? 1.5F + value : value; });
   }
   return state;
 }
@@ -70,14 +90,13 @@ TEST_CASE("in an odd shape the loss matches a plain model, and the gradients its
     return reference::cross_entropy(reference_logits(w, batch), batch.targets);
   };
   const double loss = loss_at(weights);
-  Gpt2 model = batch.model(state);
+  Transformer model = batch.model(state);
   // An earlier batch must leave nothing behind.
   static_cast<void>(model.loss_and_gradients(batch.targets, batch.inputs));
   CHECK(std::abs(model.loss_and_gradients(batch.inputs, batch.targets) - loss) < 2e-6);
   CHECK(std::abs(model.loss(batch.inputs, batch.targets) - loss) < 2e-6);
 
   constexpr double kStep = 1e-8;
-  double all_squares = 0;
   for (std::size_t i = 0; i < weights.size(); ++i) {
     CAPTURE(state.plan()[i].name);
     const Doubles gradient = widen(model.gradient(i));
@@ -87,45 +106,76 @@ TEST_CASE("in an odd shape the loss matches a plain model, and the gradients its
     const double slope = std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.0);
     const double squares = std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0);
     CHECK(std::abs(slope - (loss_at(moved) - loss) / kStep) < 2e-5 * std::sqrt(squares));
-    all_squares += squares;
   }
-  CHECK(std::abs(model.gradient_norm() / std::sqrt(all_squares) - 1) < 1e-6);
 }
 
 TEST_CASE("decoding token by token gives the plain model's probabilities, and can start again") {
   const Batch batch(2, kOdd.context);
   const State state = random_state(model_plan(kOdd));
   const Doubles logits = reference_logits(wide_weights(state), batch);
-  Gpt2 model = batch.model(state);
-  CHECK(model.next_probabilities(0, 1).empty());
+  Decoder decoder = Decoder::create(kOdd, state, 1000).value();
+  const auto next = [&](std::int32_t token, std::uint64_t position) {
+    return decoder.next_logits({&token, 1}, position);
+  };
+  CHECK(next(0, 1).empty());
   for (std::size_t row = 0; row < batch.inputs.size(); ++row) {
     const double* const first = &logits[row * kOdd.vocab];
     const Doubles expected = reference::softmax({first, first + kOdd.vocab});
-    CHECK(relative_error(model.next_probabilities(batch.inputs[row], row % batch.seq), expected) < 5e-6);
+    const std::span<float> probabilities = next(batch.inputs[row], row % batch.seq);
+    softmax(probabilities);
+    CHECK(relative_error(probabilities, expected) < 5e-6);
   }
-  CHECK(model.next_probabilities(0, kOdd.context).empty());
-  CHECK(model.next_probabilities(kOdd.vocab, 0).empty());
+  CHECK(next(0, kOdd.context).empty());
+  CHECK(next(kOdd.vocab, 0).empty());
 }
 
-// Everything that two updates from a seed produce.
-std::vector<Floats> train_briefly() {
-  const Batch batch(3, 37);
-  State state = State::create(model_plan(kOdd)).value();
-  initialise_gpt2(kOdd, 5, state);
-  Gpt2 model = batch.model(state);
-  std::vector<Floats> outputs;
-  for (std::uint64_t step = 1; step <= 2; ++step) {
-    outputs.push_back({model.loss_and_gradients(batch.inputs, batch.targets), model.gradient_norm()});
-    for (std::size_t i = 0; i < state.plan().size(); ++i) {
-      adamw_update({.step = step, .weight_decay = 0.1}, state.floats(i), state.floats(i, FieldKind::first_moment),
-                   state.floats(i, FieldKind::second_moment), model.gradient(i));
+TEST_CASE("every kind of model decodes, in runs of any length, to the logits of its forward pass") {
+  for (const ModelConfig& config : kVariants) {
+    const Batch batch(1, config.context);
+    const State state = random_state(model_plan(config));
+    Transformer model = batch.model(state, config, Purpose::evaluate);
+    const std::span<const float> logits = model.logits(batch.inputs);
+    Decoder decoder = Decoder::create(config, state, config.context).value();
+    std::size_t fed = 0;
+    for (const std::size_t run : {std::size_t{1}, std::size_t{5}, config.context - 7, std::size_t{1}}) {
+      const std::span<float> decoded = decoder.next_logits(std::span(batch.inputs).subspan(fed, run), fed);
+      fed += run;
+      CHECK(relative_error(decoded, widen(logits.subspan((fed - 1) * model.logit_stride(), config.vocab))) < 2e-5);
     }
   }
+}
+
+// Everything that two updates from a seed produce, for each kind of model.
+std::vector<Floats> train_briefly_for(Purpose purpose) {
+  const Batch batch(3, 37);
+  std::vector<Floats> outputs;
   const auto keep = [&](std::span<const float> values) { outputs.emplace_back(values.begin(), values.end()); };
-  for (const Field& field : state.layout().fields()) keep(state.floats(field.storage, field.kind));
-  for (std::size_t position = 0; position < 20; ++position)
-    keep(model.next_probabilities(batch.inputs[position], position));
+  for (const ModelConfig& config : kVariants) {
+    const State state = State::create(model_plan(config)).value();
+    initialise_model(config, 5, state);
+    Transformer model = batch.model(state, config, purpose);
+    for (std::uint64_t step = 1; step <= 2; ++step) {
+      outputs.push_back({model.loss_and_gradients(batch.inputs, batch.targets)});
+      for (std::size_t i = 0; i < state.plan().size(); ++i) {
+        if (state.plan()[i].role != Role::trainable) continue;
+        adamw_update({.step = step, .weight_decay = 0.1}, state.floats(i), state.floats(i, FieldKind::first_moment),
+                     state.floats(i, FieldKind::second_moment), model.gradient(i));
+      }
+      model.store_running_statistics();
+    }
+    for (const Field& field : state.layout().fields()) keep(state.floats(field.storage, field.kind));
+    Decoder decoder = Decoder::create(config, state, 20).value();
+    keep(decoder.next_logits(std::span(batch.inputs).first(9), 0));
+    for (std::size_t position = 9; position < 20; ++position)
+      keep(decoder.next_logits({&batch.inputs[position], 1}, position));
+  }
   return outputs;
+}
+
+std::vector<Floats> train_briefly() { return train_briefly_for(Purpose::train); }
+
+TEST_CASE("recomputing the activations changes no byte") {
+  CHECK(std::ranges::equal(train_briefly_for(Purpose::recompute), train_briefly(), same_bytes));
 }
 
 TEST_CASE("training gives the same bytes on any number of threads") {
@@ -142,28 +192,34 @@ TEST_CASE("training gives the same bytes on AVX2 and on AVX-512" * doctest::skip
   CHECK(agree(train_briefly, *kernels::avx2_kernels(), *kernels::avx512_kernels(), 3));
 }
 
-TEST_CASE("frozen storages get no gradient, and the others get the same bytes, in any order of the plan") {
+void check_frozen(const ModelConfig& config, Purpose purpose) {
   const Batch batch(3, 7);
-  const State whole = random_state(model_plan(kOdd));
-  Gpt2 expected = batch.model(whole);
+  const State whole = random_state(model_plan(config));
+  Transformer expected = batch.model(whole, config);
   const float loss = expected.loss_and_gradients(batch.inputs, batch.targets);
 
-  for (const std::string_view learns : {"bias", "weight", "h.1.mlp.c_fc", "wpe", "ln_f", "nothing"}) {
-    CAPTURE(learns);
-    Plan plan = model_plan(kOdd);
+  // Each weight in turn is the only one that learns.
+  for (const Storage& learner : whole.plan()) {
+    CAPTURE(learner.name);
+    Plan plan = whole.plan();
     for (Storage& storage : plan) {
-      if (storage.name.find(learns) == std::string::npos) storage.role = Role::frozen;
+      if (storage.role == Role::trainable && storage.name != learner.name) storage.role = Role::frozen;
     }
-    plan.push_back({.name = "other", .role = Role::trainable, .shape = {3}});
     std::reverse(plan.begin(), plan.end());
     const State state = random_state(plan);
-    Gpt2 model = batch.model(state);
+    Transformer model = batch.model(state, config, purpose);
+    std::ignore = model.loss_and_gradients(batch.targets, batch.inputs);
     CHECK(model.loss_and_gradients(batch.inputs, batch.targets) == loss);
     for (std::size_t i = 0; i < plan.size(); ++i) {
-      const std::optional<std::size_t> twin = whole.find(plan[i].name);
-      const bool trained = twin && plan[i].role == Role::trainable;
-      CHECK(same_bytes(model.gradient(i), trained ? expected.gradient(*twin) : std::span<float>()));
+      const bool trained = plan[i].role == Role::trainable;
+      CHECK(same_bytes(model.gradient(i), trained ? expected.gradient(plan.size() - 1 - i) : std::span<float>()));
     }
+  }
+}
+
+TEST_CASE("frozen storages get no gradient, and the others get the same bytes, in any order of the plan") {
+  for (const ModelConfig& config : kVariants) {
+    for (const Purpose purpose : {Purpose::train, Purpose::recompute}) check_frozen(config, purpose);
   }
 }
 
@@ -171,27 +227,27 @@ TEST_CASE("the passes run on a state that cannot be written") {
   const Batch batch(1, 5);
   const State state = random_state(model_plan(kOdd));
   REQUIRE(mprotect(state.bytes(0).data(), state.layout().extent(), PROT_READ) == 0);
-  Gpt2 model = batch.model(state);
+  Transformer model = batch.model(state);
   CHECK(std::isfinite(model.loss_and_gradients(batch.inputs, batch.targets)));
-  CHECK(model.next_probabilities(1, 0).size() == kOdd.vocab);
+  CHECK(Decoder::create(kOdd, state, 5).value().next_logits(batch.inputs, 0).size() == kOdd.vocab);
 }
 
-TEST_CASE("a NaN in any parameter reaches the loss and the gradient's norm") {
+TEST_CASE("a NaN in any parameter reaches the loss and the gradient") {
   const Batch batch(1, 5);
   const State state = random_state(model_plan(kOdd));
-  Gpt2 model = batch.model(state);
+  Transformer model = batch.model(state);
   for (std::size_t i = 0; i < state.plan().size(); ++i) {
     const float before = std::exchange(state.floats(i)[3], NAN);
     CHECK(std::isnan(model.loss_and_gradients(batch.inputs, batch.targets)));
-    CHECK(std::isnan(model.gradient_norm()));
+    CHECK(std::isnan(euclidean_norm(model.gradient(0))));
     state.floats(i)[3] = before;
   }
-  CHECK(std::isfinite(model.loss_and_gradients(batch.inputs, batch.targets) + model.gradient_norm()));
+  CHECK(std::isfinite(model.loss_and_gradients(batch.inputs, batch.targets) + euclidean_norm(model.gradient(0))));
 }
 
 TEST_CASE("a state, a shape or a batch that does not fit the model is refused") {
   const auto refusal = [](const Plan& plan, std::uint64_t batch, std::uint64_t seq) {
-    const Result<Gpt2> model = Gpt2::create(kOdd, State::create(plan).value(), batch, seq);
+    const Result<Transformer> model = Transformer::create(kOdd, State::create(plan).value(), {batch, seq});
     return model ? std::nullopt : std::optional(model.error().code);
   };
   const Plan good = model_plan(kOdd);
@@ -204,7 +260,7 @@ TEST_CASE("a state, a shape or a batch that does not fit the model is refused") 
   CHECK(refusal(turned, 1, 1) == Code::PlanMismatch);
 
   const State state = random_state(good);
-  Gpt2 model = Batch(1, 2).model(state);
+  Transformer model = Batch(1, 2).model(state);
   for (const std::vector<std::int32_t>& bad : {std::vector{1}, {1, -1}, {1, kOdd.vocab}}) {
     CHECK(std::isnan(model.loss_and_gradients(bad, std::vector{1, 2})));
     CHECK(std::isnan(model.loss(std::vector{1, 2}, bad)));

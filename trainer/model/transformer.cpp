@@ -1,0 +1,214 @@
+// Making a model, and its forward pass. The backward pass is in backward.cpp.
+#include "trainer/model/transformer.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "trainer/kernels/embedding.h"
+#include "trainer/kernels/parallel.h"
+#include "trainer/kernels/softmax.h"
+
+namespace ckpt {
+namespace {
+
+std::vector<std::span<float>> carve_gradients(const Plan& plan, Purpose purpose, Carver& carver) {
+  std::vector<std::span<float>> gradients(plan.size());
+  for (std::size_t storage = 0; storage < plan.size(); ++storage) {
+    if (plan[storage].role != Role::trainable || purpose == Purpose::evaluate) continue;
+    const Size count = Size::product(plan[storage].shape);
+    if (float* const memory = carver.take(count)) gradients[storage] = {memory, count.saturated()};
+  }
+  return gradients;
+}
+
+// Calls carve() once to size the arena, and again to cut it up.
+template <class Carve>
+Result<Arena> allocate_for(const Carve& carve) {
+  Carver counter;
+  carve(counter);
+  Arena arena = CKPT_TRY(Arena::allocate(counter.bytes().saturated()));
+  Carver carver(arena);
+  carve(carver);
+  return arena;
+}
+
+// The blocks in and below which nothing learns, for a plan in model order.
+std::uint64_t count_frozen_layers(const ModelConfig& config, const Plan& plan) {
+  ModelConfig shorter = config;
+  shorter.layers = 0;
+  const std::size_t outside = model_tensors(shorter).size();
+  const std::size_t in_block = (model_tensors(config).size() - outside) / config.layers;
+  const std::size_t embeddings = config.arch == Arch::gpt2 ? 2 : 1;
+  const std::size_t first = std::ranges::find(plan, Role::trainable, &Storage::role) - plan.begin();
+  return first < embeddings ? 0 : (first - embeddings) / in_block;
+}
+
+}  // namespace
+
+std::uint64_t Transformer::working_bytes(const ModelConfig& config, const Plan& plan, const Passes& passes) {
+  Carver counter;
+  carve_gradients(plan, passes.purpose, counter);
+  std::ignore = carve_activations(config, passes, count_frozen_layers(config, plan), counter);
+  return counter.bytes().saturated();
+}
+
+Result<Transformer> Transformer::create(const ModelConfig& config, const State& state, const Passes& passes) {
+  CKPT_TRY(check_config(config));
+  if (passes.batch == 0 || passes.seq == 0) return fail(Code::BadUsage, "--batch and --seq must be at least 1.");
+  if (passes.seq > config.context) {
+    return fail(Code::BadUsage, "--seq {} is beyond the model's context of {} tokens.", passes.seq, config.context);
+  }
+  const std::uint64_t rows = (Size(passes.batch) * passes.seq).saturated();
+  if (config.norm == NormKind::batch && rows == 1 && passes.purpose != Purpose::evaluate) {
+    return fail(Code::ShapeMismatch, "batch norm needs more than one token in a batch. Raise --batch or --seq.");
+  }
+  if (!(Size(rows) * config.channels).at_most(std::uint64_t{1} << 48)) {
+    return fail(Code::OutOfMemory, "a batch of {} x {} tokens fits no memory.", passes.batch, passes.seq);
+  }
+  NormShape shape = CKPT_TRY(norm_shape(config, rows));
+  Transformer model(config, passes, std::move(shape));
+  model.gradient_memory_ = CKPT_TRY(
+      allocate_for([&](Carver& carver) { model.gradients_ = carve_gradients(state.plan(), passes.purpose, carver); }));
+  model.parameters_ = CKPT_TRY(find_parameters(config, state, model.gradients_));
+  model.first_learner_ = model.find_first_learner();
+  const std::size_t frozen_layers = (std::max<std::size_t>(model.first_learner_, 1) - 1) / kSteps;
+  model.activation_memory_ = CKPT_TRY(allocate_for(
+      [&](Carver& carver) { model.activations_ = carve_activations(config, passes, frozen_layers, carver); }));
+  if (config.arch == Arch::llama) {
+    rotary_angles(config.rope_theta, config.head_size, 0, passes.seq, model.activations_.angles);
+  }
+  const auto follow = [&](const NormParameters& norm) {
+    for (float* const stored : {norm.running_mean, norm.running_variance}) {
+      if (stored != nullptr) model.running_.push_back({stored, {stored, stored + config.channels}});
+    }
+  };
+  for (const BlockParameters& block : model.parameters_.blocks) {
+    follow(block.ln_1);
+    follow(block.ln_2);
+  }
+  follow(model.parameters_.ln_f);
+  return model;
+}
+
+std::size_t Transformer::find_first_learner() const {
+  std::vector<bool> learns{parameters_.tokens.gradient != nullptr || parameters_.positions.gradient != nullptr};
+  for (const BlockParameters& p : parameters_.blocks) {
+    learns.insert(learns.end(), {p.ln_1.learns(), p.qkv.learns(), p.attention_out.learns(), p.ln_2.learns(),
+                                 p.mlp_in.learns(), p.mlp_out.learns()});
+  }
+  learns.push_back(parameters_.ln_f.learns());
+  return std::find(learns.begin(), learns.end(), true) - learns.begin();
+}
+
+float Transformer::loss(Tokens inputs, Tokens targets) { return run(inputs, targets, Mode::evaluating); }
+
+float Transformer::loss_and_gradients(Tokens inputs, Tokens targets) { return run(inputs, targets, Mode::training); }
+
+std::span<const float> Transformer::logits(Tokens inputs) {
+  if (!is_batch(inputs)) return {};
+  kernels::with_team([&] { forward(inputs, Mode::evaluating); });
+  return {activations_.logits, inputs.size() * logit_stride()};
+}
+
+void Transformer::store_running_statistics() const {
+  for (const RunningStatistic& statistic : running_) std::ranges::copy(statistic.moved, statistic.stored);
+}
+
+bool Transformer::is_batch(Tokens tokens) const {
+  const auto known = [&](std::int32_t token) { return static_cast<std::uint64_t>(token) < config_.vocab; };
+  return tokens.size() == rows() && std::all_of(tokens.begin(), tokens.end(), known);
+}
+
+Norm Transformer::norm(const NormParameters& parameters, const NormActivations& activations) const {
+  return {.shape = norm_shape_,
+          .in = activations.in,
+          .weight = parameters.weight.values,
+          .bias = parameters.bias.values,
+          .out = activations.out,
+          .statistics = activations.statistics,
+          .eps = static_cast<float>(config_.norm_eps)};
+}
+
+Attention Transformer::attention(const BlockActivations& activations) const {
+  return {{passes_.batch, passes_.seq, config_.heads, config_.head_size, config_.kv_heads},
+          activations.qkv,
+          activations.attended,
+          activations.attention_statistics};
+}
+
+Rotation Transformer::rotation() const {
+  return {rows(),
+          passes_.seq,
+          config_.heads + config_.kv_heads,
+          config_.head_size,
+          config_.qkv_width(),
+          activations_.angles};
+}
+
+float Transformer::run(Tokens inputs, Tokens targets, Mode mode) {
+  if (!is_batch(inputs) || !is_batch(targets)) return std::numeric_limits<float>::quiet_NaN();
+  float mean = 0;
+  kernels::with_team([&] {
+    forward(inputs, mode);
+    mean = cross_entropy(activations_.logits, config_.vocab, logit_stride(), targets, activations_.row_losses);
+    if (mode == Mode::training) backward(inputs);
+  });
+  return mean;
+}
+
+void Transformer::forward(Tokens inputs, Mode mode) {
+  next_running_ = 0;
+  embedding_forward(inputs, passes_.seq, config_.channels, parameters_.tokens.values, parameters_.positions.values,
+                    activations_.blocks.front().ln_1.in);
+  for (std::size_t layer = 0; layer < config_.layers; ++layer) forward_block(layer, mode);
+  forward_norm(parameters_.ln_f, activations_.ln_f, mode);
+  linear_forward({rows(), config_.channels, config_.vocab, logit_stride()}, activations_.ln_f.out,
+                 parameters_.head.parts.front().weight.values, activations_.logits);
+}
+
+void Transformer::forward_block(std::size_t layer, Mode mode) {
+  const BlockParameters& p = parameters_.blocks[layer];
+  const BlockActivations& a = activations_.blocks[layer];
+  const bool llama = config_.arch == Arch::llama;
+
+  forward_norm(p.ln_1, a.ln_1, mode);
+  forward_linear(p.qkv, a.ln_1.out, a.qkv);
+  if (llama) rotate_forward(rotation(), a.qkv);
+  attention_forward(attention(a));
+  forward_linear(p.attention_out, a.attended, a.ln_2.in, {.residual = a.ln_1.in});
+
+  forward_norm(p.ln_2, a.ln_2, mode);
+  if (llama) {
+    forward_linear(p.mlp_in, a.ln_2.out, a.inner);
+    swiglu_forward(rows(), config_.hidden, a.inner, a.hidden);
+  } else {
+    float* const slope = mode == Mode::evaluating ? nullptr : a.inner;
+    forward_linear(p.mlp_in, a.ln_2.out, a.hidden, {.gelu = true, .gelu_slope = slope});
+  }
+  if (mode == Mode::recomputing) return;
+  float* const out = layer + 1 < config_.layers ? activations_.blocks[layer + 1].ln_1.in : activations_.ln_f.in;
+  forward_linear(p.mlp_out, a.hidden, out, {.residual = a.ln_2.in});
+}
+
+void Transformer::forward_norm(const NormParameters& parameters, const NormActivations& activations, Mode mode) {
+  Norm op = norm(parameters, activations);
+  if (mode == Mode::evaluating) {
+    op.running_mean = parameters.running_mean;
+    op.running_variance = parameters.running_variance;
+  }
+  norm_forward(op);
+  if (mode != Mode::training || running_.empty()) return;
+  update_running_statistics(op, running_[next_running_].moved.data(), running_[next_running_ + 1].moved.data());
+  next_running_ += 2;
+}
+
+// Only a layer of one part may have extras.
+void Transformer::forward_linear(const Linear& layer, const float* in, float* out, LinearExtras extras) const {
+  for (const Linear::Part& part : layer.parts) {
+    extras.bias = part.bias.values;
+    linear_forward({rows(), layer.inputs, part.outputs, layer.outputs}, in, part.weight.values, out + part.first,
+                   extras);
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,43 @@
+// When and how the loop's steps are saved: by one process in the background, and by several ranks together at once.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "format/run/background.h"
+#include "trainer/loop.h"
+
+namespace ckpt {
+
+// All calls but release() are collective.
+class Saves {
+ public:
+  Saves(Training& training, Observer& observer);
+
+  // After each whole step but the last: saves it if it is due.
+  [[nodiscard]] Status consider(std::optional<float> validation_loss);
+  // Returns once the State may change.
+  void release();
+  // On return the present step is committed.
+  [[nodiscard]] Status finish(std::optional<float> validation_loss);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] std::uint64_t step() const { return t_.progress.step; }
+  bool is_best(std::optional<float> validation_loss);
+  void spare_best();
+  Status save_now();
+  Status collect(std::chrono::milliseconds patience);
+  Status accept(std::uint64_t saved, const Written& written);
+
+  Training& t_;
+  Observer& observer_;
+  Interval interval_;
+  Clock::time_point last_save_ = Clock::now();
+  std::optional<std::uint64_t> committed_;
+  std::optional<Best> best_;  // it becomes the Training's once it is committed
+  std::optional<BackgroundSaver> background_;
+};
+
+}  // namespace ckpt

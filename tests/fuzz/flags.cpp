@@ -1,16 +1,19 @@
-// run.json.
+// run.json, and the file of --config.
 #include "trainer/flags.h"
 
 #include "tests/fuzz/target.h"
+#include "trainer/config_file.h"
 
 namespace ckpt::fuzz {
 
 std::vector<std::string> seeds() {
   return {encode_flags({.train = {"a*.bin", "b.txt"}, .tokenizer = "t.bin", .save_buffer = "1.5GiB"}),
-          R"({"lr":1e-3,"val":"v","no_shuffle":true})", R"({"save_buffer":"512M"})"};
+          R"({"lr":1e-3,"val":"v","no_shuffle":true})", R"({"save_buffer":"512M"})",
+          "# note\nlr = 1e-3 # note\n--recompute\nfreeze: ['a', \"b\"]\n"};
 }
 
 void try_input(std::string_view input) {
+  std::ignore = accepted(parse_config(input));
   const Result<FlagValues> values = decode_flags(input);
   if (!accepted(values)) return;
   TrainFlags flags;

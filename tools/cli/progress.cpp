@@ -31,7 +31,8 @@ std::string clock_text(double seconds) {
 
 ProgressView::ProgressView() {
   const char* kind = std::getenv("TERM");
-  terminal_ = isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+  // mpirun gives its ranks a terminal even when its own output goes to a file.
+  terminal_ = isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
 ProgressView::~ProgressView() {

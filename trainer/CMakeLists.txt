@@ -1,5 +1,7 @@
+add_subdirectory(data)
 add_subdirectory(kernels)
 add_subdirectory(model)
+add_subdirectory(text)
 
 add_library(
   ckpt_trainer STATIC
@@ -17,11 +19,8 @@ add_library(
   saves.cpp
   settings.cpp
   training.cpp
-  data/dataset.cpp
-  data/loader.cpp
-  data/vocabulary.cpp
   model/import.cpp)
-target_link_libraries(ckpt_trainer PUBLIC ckpt_model ckpt_verify)
+target_link_libraries(ckpt_trainer PUBLIC ckpt_data ckpt_model ckpt_verify)
 
 # Only Open MPI's header is used here: the library is loaded under mpirun, and not otherwise.
 pkg_check_modules(ompi QUIET ompi-c)

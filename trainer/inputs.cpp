@@ -1,59 +1,52 @@
 #include "trainer/inputs.h"
 
-#include "format/io/files.h"
+#include "trainer/data/encoding.h"
+#include "trainer/data/tokenizer_files.h"
+#include "verify/health.h"
 
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kGpt2Vocab = 50257;
-constexpr const char* kTokenizerName = "tokenizer.bin";
+std::uint64_t first_step(const Settings& settings) {
+  return settings.goes_on() ? settings.source->catalog().manifest().step.value_or(0) : 0;
+}
 
-// A tokenizer that is not given again comes from the checkpoint, so its file need not outlive the first save.
-Result<std::string> read_tokenizer(FileSystem& fs, const TrainRequest& request, const Settings& settings) {
-  const std::optional<std::size_t> attached =
-      settings.source != nullptr ? settings.source->catalog().find(kTokenizerName) : std::nullopt;
-  const bool named =
-      settings.start == Start::resume ? request.given.contains("tokenizer") : !settings.flags.tokenizer.empty();
-  if (named || (!attached && !settings.flags.tokenizer.empty())) {
-    const std::string file = CKPT_TRY(read_whole(fs, settings.flags.tokenizer, Vocabulary::kMaxFileBytes));
-    CKPT_TRY(at(settings.flags.tokenizer, Vocabulary::parse(file)));
-    return file;
-  }
-  if (!attached) return "";
-  const std::size_t field = attached.value();
-  std::string file(std::min(settings.source->catalog().field(field).bytes, Vocabulary::kMaxFileBytes), '\0');
-  CKPT_TRY(read_range(*settings.source, field, 0, writable_bytes_of(file)));
-  return file;
+// A resume takes the tokenizer from its checkpoint, so the file need not outlive the first save.
+std::string tokenizer_to_read(FileSystem& fs, const TrainRequest& request, Settings& settings) {
+  const std::string& path = settings.flags.tokenizer;
+  if (settings.start != Start::resume) return path;
+  const Catalog& catalog = settings.source->catalog();
+  if (!catalog.find(kTokenizerJson) && !catalog.find(kTokenizerBin)) return path;
+  if (!request.given.contains("tokenizer")) return "";
+  if (fs.entry(path) != Entry::none) return path;
+  settings.events.push_back({"ignored", first_step(settings),
+                             say("--tokenizer is ignored, since {} does not exist. The run has its own.", path)});
+  return "";
 }
 
 }  // namespace
 
-Result<Inputs> open_inputs(FileSystem& fs, const TrainRequest& request, Settings& settings, const Work& /*work*/) {
+Result<Inputs> open_inputs(FileSystem& fs, const TrainRequest& request, Settings& settings, const Work& work) {
   TrainFlags& flags = settings.flags;
   Inputs inputs;
   inputs.train = CKPT_TRY(open_dataset(fs, flags.train));
   if (!flags.val.empty()) inputs.val = CKPT_TRY(open_dataset(fs, flags.val));
-  std::optional<Vocabulary> tokenizer;
-  const std::string tokenizer_file = CKPT_TRY(read_tokenizer(fs, request, settings));
-  if (!tokenizer_file.empty()) tokenizer = CKPT_TRY(Vocabulary::parse(tokenizer_file));
 
-  const bool text = inputs.train.is_text() || (inputs.val && inputs.val->is_text());
-  if (flags.vocab == 0) flags.vocab = tokenizer ? tokenizer->size() : inputs.train.is_text() ? kByteVocab : kGpt2Vocab;
-  if (text && flags.vocab < kByteVocab) {
-    return fail(Code::BadUsage, "text is read as bytes, which needs a vocabulary of {}; --vocab is {}.", kByteVocab,
-                flags.vocab);
+  const TokenizerRequest wanted{.model = settings.source,
+                                .vocab = flags.vocab,
+                                .named = tokenizer_to_read(fs, request, settings),
+                                .reads_text = inputs.train.is_text() || (inputs.val && inputs.val->is_text()),
+                                .likely_bytes = inputs.train.is_text()};
+  TokenizerChoice choice = CKPT_TRY(choose_tokenizer(fs, wanted, {check_health, work}));
+  if (!choice.warning.empty() && settings.start != Start::resume) {
+    settings.events.push_back({"warning", first_step(settings), choice.warning});
   }
-  if (text && tokenizer && !tokenizer->starts_with_bytes()) {
-    return fail(Code::BadUsage,
-                "text is read as bytes, which are not this tokenizer's tokens. Give token shards instead.");
-  }
-  if (tokenizer && static_cast<std::uint64_t>(tokenizer->end_of_text()) >= flags.vocab) {
-    return fail(Code::BadUsage, "the tokenizer's end of text, {}, is beyond the model's vocabulary of {}.",
-                tokenizer->end_of_text(), flags.vocab);
-  }
-  if (tokenizer) inputs.files[kTokenizerName] = tokenizer_file;
-  inputs.vocabulary =
-      tokenizer.value_or(inputs.train.is_text() ? Vocabulary::bytes() : Vocabulary::numbers(flags.vocab));
+  flags.vocab = choice.vocab;
+  inputs.files = std::move(choice.files);
+  inputs.vocabulary = std::move(choice.vocabulary);
+
+  inputs.train = CKPT_TRY(encode_dataset(fs, inputs.train, inputs.vocabulary, work));
+  if (inputs.val) inputs.val = CKPT_TRY(encode_dataset(fs, *inputs.val, inputs.vocabulary, work));
   return inputs;
 }
 

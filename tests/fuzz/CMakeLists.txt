@@ -12,6 +12,7 @@ ckpt_fuzzer(run_files)
 ckpt_fuzzer(plan)
 target_sources(fuzz_plan PRIVATE ${PROJECT_SOURCE_DIR}/tools/cli/plan_json.cpp)
 ckpt_fuzzer(flags ckpt_trainer)
+ckpt_fuzzer(text ckpt_data)
 ckpt_fuzzer(token_files ckpt_trainer)
 
 add_subdirectory(foreign)

@@ -19,6 +19,7 @@ add_executable(
   report.cpp
   rollback.cpp
   stats.cpp
+  tokenize.cpp
   train.cpp
   validate.cpp)
 target_link_libraries(ckpt_command PRIVATE ckpt_bench ckpt_edit ckpt_report ckpt_trainer CLI11::CLI11)

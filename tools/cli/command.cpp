@@ -1,8 +1,13 @@
 #include "tools/cli/command.h"
 
-#include "format/parallel.h"
+#include <csignal>
 
 namespace ckpt::cli {
+namespace {
+
+volatile std::sig_atomic_t signal_number = 0;
+
+}  // namespace
 
 Argument option(std::string name, std::string value_name, std::string& target, std::string help) {
   const auto take = [&target](const std::string& value) {
@@ -32,6 +37,18 @@ Argument flag(std::string name, bool& target, std::string help) {
   return {std::move(name), std::move(help), take};
 }
 
+Argument count_option(std::string name, std::uint64_t& target, std::uint64_t least, std::string help) {
+  const auto take = [&target, least, long_name = name.substr(0, name.find(','))](const std::string& value) -> Status {
+    const std::optional<std::uint64_t> count = parse_count(value);
+    if (!count || *count < least) {
+      return fail(Code::BadUsage, "{} needs a whole number from {} on, not \"{}\".", long_name, least, value);
+    }
+    target = *count;
+    return {};
+  };
+  return {std::move(name), std::move(help), take, "N"};
+}
+
 Argument threads_option(unsigned& target) {
   const auto take = [&target](const std::string& value) -> Status {
     const std::optional<std::uint64_t> count = parse_count(value);
@@ -43,5 +60,18 @@ Argument threads_option(unsigned& target) {
   };
   return {"--threads", "Threads to use; by default, or with 0, all", take, "N"};
 }
+
+Argument required(Argument argument) {
+  argument.required = true;
+  return argument;
+}
+
+Work until_signal(unsigned threads) {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int number) { signal_number = number; });
+  return {threads,
+          [] { return signal_number != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }};
+}
+
+int caught_signal() { return signal_number; }
 
 }  // namespace ckpt::cli

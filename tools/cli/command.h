@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "format/parallel.h"
 #include "format/result.h"
 
 namespace ckpt::cli {
@@ -41,7 +42,13 @@ class Command {
 [[nodiscard]] Argument positionals(std::string name, std::vector<std::string>& target, std::string help);
 [[nodiscard]] Argument flag(std::string name, bool& target, std::string help);
 [[nodiscard]] Argument option(std::string name, std::string value_name, std::string& target, std::string help);
+[[nodiscard]] Argument count_option(std::string name, std::uint64_t& target, std::uint64_t least, std::string help);
 [[nodiscard]] Argument threads_option(unsigned& target);
+[[nodiscard]] Argument required(Argument argument);
+
+// Work that SIGINT and SIGTERM cancel, so that it removes its temporary files; and the signal that did, or 0.
+[[nodiscard]] Work until_signal(unsigned threads);
+[[nodiscard]] int caught_signal();
 
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> cat_command();
@@ -55,6 +62,7 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> report_command();
 [[nodiscard]] std::unique_ptr<Command> rollback_command();
 [[nodiscard]] std::unique_ptr<Command> stats_command();
+[[nodiscard]] std::unique_ptr<Command> tokenize_command();
 [[nodiscard]] std::unique_ptr<Command> train_command();
 [[nodiscard]] std::unique_ptr<Command> validate_command();
 

@@ -1,21 +1,11 @@
 #include "tools/cli/destination.h"
 
 #include <algorithm>
-#include <csignal>
 
 #include "tools/cli/output.h"
 
 namespace ckpt::cli {
 namespace {
-
-volatile std::sig_atomic_t caught_signal = 0;
-
-// An interrupted conversion removes its temporary files.
-Work until_signal(unsigned threads) {
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int number) { caught_signal = number; });
-  return {threads,
-          [] { return caught_signal != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }};
-}
 
 bool is_within(const Path& inner, const Path& outer) {
   std::error_code ignored;
@@ -70,7 +60,7 @@ Result<int> Rewrite::write(const Source& source) {
   how_.target = CKPT_TRY(target());
   how_.work = until_signal(threads_);
   const Result<std::vector<std::string>> losses = foreign::convert(fs, source, destination_, how_);
-  if (!losses && caught_signal != 0) return 128 + caught_signal;
+  if (!losses && caught_signal() != 0) return 128 + caught_signal();
   for (const std::string& loss : CKPT_TRY(losses)) remark("Left out: " + loss + ".");
   return 0;
 }

@@ -61,6 +61,7 @@ Result<int> dispatch(int argc, char** argv) {
   std::vector<Entry> entries;
   for (const auto make : {
            train_command,
+           tokenize_command,
            inspect_command,
            validate_command,
            cat_command,

@@ -29,10 +29,11 @@ Result<std::vector<Path>> expand(FileSystem& fs, const std::string& pattern) {
 // Any bytes could be trained on, but these are surely a mistake.
 Status check_is_text(std::string_view start) {
   const std::optional<std::uint32_t> magic = llmc_magic(start);
-  const char* kind = magic == kLlmcModelMagic || start.starts_with(kMagic)              ? "a model, for --init"
-                     : magic == kLlmcTokenizerMagic                                     ? "a tokenizer, for --tokenizer"
+  const char* kind = magic == kLlmcModelMagic || start.starts_with(kMagic) ? "a model, for --init"
+                     : magic == kChoicesMagic       ? "multiple choice, for `ckpt eval --hellaswag`"
+                     : magic == kLlmcTokenizerMagic ? "a tokenizer, for --tokenizer"
                      : start.starts_with("\x1f\x8b") || start.starts_with("PK\x03\x04") ? "compressed: unpack it"
-                     : start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")   ? "UTF-16: save it as UTF-8"
+                     : looks_like_utf16(start)                                          ? "UTF-16: save it as UTF-8"
                      : not_a_checkpoint(start).value().code == Code::LfsPointer
                          ? "a Git LFS pointer: run `git lfs pull`"
                          : nullptr;
@@ -51,7 +52,7 @@ Result<Shard> open_shard(FileSystem& fs, const Path& path) {
   }
   LlmcHeader header;
   CKPT_TRY(read_exact(*file, 0, std::as_writable_bytes(std::span(header))));
-  if (header[1] != (wide ? 7 : 1))
+  if (header[1] != (wide ? kWideShardVersion : kShardVersion))
     return fail(Code::Unsupported, "this shard has the unknown version {}.", header[1].value());
   const Shard shard{path, sizeof header, wide ? 4U : 2U, header[2]};
   if (const std::uint64_t needed = shard.start + shard.width * shard.tokens; size != needed) {
@@ -78,6 +79,14 @@ void widen(std::span<std::int32_t> out) {
 std::uint64_t Dataset::tokens() const {
   return std::transform_reduce(shards.begin(), shards.end(), std::uint64_t{0}, std::plus(),
                                std::mem_fn(&Shard::tokens));
+}
+
+// Without its mark it shows by the zeros beside each Latin letter, which are valid UTF-8.
+bool looks_like_utf16(std::string_view start) {
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) return true;
+  std::array<std::size_t, 2> zeros{};
+  for (std::size_t index = 0; index < start.size(); ++index) zeros[index % 2] += start[index] == '\0' ? 1 : 0;
+  return std::min(zeros[0], zeros[1]) == 0 && std::max(zeros[0], zeros[1]) > 1 + start.size() / 4;
 }
 
 std::string absolute_pattern(const std::string& pattern) {
@@ -107,10 +116,18 @@ Result<Dataset> open_dataset(FileSystem& fs, const std::vector<std::string>& pat
   return data;
 }
 
-Status read_tokens(File& file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
+Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const Shard& shard) {
+  return shard.held ? nullptr : fs.open(shard.path, Access::read);
+}
+
+Status read_tokens(File* file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
                    std::span<std::int32_t> out) {
-  CKPT_TRY(
-      read_exact(file, shard.start + first * shard.width, std::as_writable_bytes(out).last(out.size() * shard.width)));
+  const std::span<std::byte> packed = std::as_writable_bytes(out).last(out.size() * shard.width);
+  if (shard.held) {
+    std::ranges::copy(bytes_of(*shard.held).subspan(first * shard.width, packed.size()), packed.begin());
+  } else {
+    CKPT_TRY(read_exact(*file, shard.start + first * shard.width, packed));
+  }
   if (shard.width == 1) widen<std::uint8_t>(out);
   if (shard.width == 2) widen<std::uint16_t>(out);
   const auto beyond = std::ranges::find_if(out, [&](std::uint32_t token) { return token >= vocab; });
@@ -127,12 +144,12 @@ Result<Digest> scan_dataset(FileSystem& fs, const Dataset& data, std::uint64_t v
   Hasher fingerprint;
   std::vector<std::vector<std::int32_t>> buffers(work.threads);
   for (const Shard& shard : data.shards) {
-    const std::unique_ptr<File> file = CKPT_TRY(fs.open(shard.path, Access::read));
+    const std::unique_ptr<File> file = CKPT_TRY(open_tokens(fs, shard));
     std::vector<Digest> chunks(units_in(shard.tokens, kChunkTokens));
     CKPT_TRY(parallel_for(chunks.size(), work, [&](std::uint64_t chunk, unsigned worker) {
       std::vector<std::int32_t>& tokens = buffers[worker];
       tokens.resize(std::min(kChunkTokens, shard.tokens - chunk * kChunkTokens));
-      return read_tokens(*file, shard, chunk * kChunkTokens, vocab, tokens).map([&] {
+      return read_tokens(file.get(), shard, chunk * kChunkTokens, vocab, tokens).map([&] {
         chunks[chunk] = digest_of(std::as_bytes(std::span(tokens)));
       });
     }));

@@ -1,7 +1,9 @@
-// Token files: llm.c's shards, or plain text whose bytes are the tokens. They stay on disk.
+// Token files: llm.c's shards, or plain text whose bytes are the tokens. They stay on disk. Only the tokens of text
+// that has been through a tokenizer are in memory.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,11 +17,15 @@ namespace ckpt {
 inline constexpr std::int32_t kByteEndOfText = 256;
 inline constexpr std::uint64_t kByteVocab = 257;
 
+inline constexpr std::uint32_t kShardVersion = 1, kWideShardVersion = 7;
+inline constexpr std::uint32_t kChoicesMagic = 20240522;  // of llm.c's multiple-choice files
+
 struct Shard {
   Path path;
   std::uint64_t start;  // of the tokens in the file
   std::uint64_t width;  // bytes a token: 1 for text, 2 or 4
   std::uint64_t tokens;
+  std::shared_ptr<const std::string> held;  // the tokens, if they are in memory and not in the file
 };
 
 struct Dataset {
@@ -27,6 +33,9 @@ struct Dataset {
   [[nodiscard]] bool is_text() const { return shards.front().width == 1; }
   [[nodiscard]] std::uint64_t tokens() const;
 };
+
+// From the start of a file.
+[[nodiscard]] bool looks_like_utf16(std::string_view start);
 
 // The same pattern, valid from any working directory.
 [[nodiscard]] std::string absolute_pattern(const std::string& pattern);
@@ -39,8 +48,11 @@ struct Dataset {
 // depends on the tokens and their division into shards, and not on names.
 [[nodiscard]] Result<Digest> scan_dataset(FileSystem& fs, const Dataset& data, std::uint64_t vocab, const Work& work);
 
+// Null for a shard in memory.
+[[nodiscard]] Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const Shard& shard);
+
 // Tokens [first, first + out.size()) of the shard, each of them below `vocab`.
-[[nodiscard]] Status read_tokens(File& file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
+[[nodiscard]] Status read_tokens(File* file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
                                  std::span<std::int32_t> out);
 
 }  // namespace ckpt

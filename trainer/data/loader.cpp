@@ -89,12 +89,12 @@ std::optional<std::uint64_t> Loader::find(const Place& place, std::uint64_t step
 
 Result<Batch> Loader::read() {
   const Shard& shard = data_.shards[shard_order_[slot_]];
-  if (!file_) file_ = CKPT_TRY(fs_->open(shard.path, Access::read));
-  if (CKPT_TRY(file_->size()) != shard.start + shard.tokens * shard.width) {
+  if (!file_) file_ = CKPT_TRY(open_tokens(*fs_, shard));
+  if (file_ && CKPT_TRY(file_->size()) != shard.start + shard.tokens * shard.width) {
     return at(shard.path.native(), fail(Code::DataChanged, "the file's size changed during the run. Put it back."));
   }
   tokens_.resize(batch_tokens_ + 1);
-  CKPT_TRY(read_tokens(*file_, shard, batch_order_[position_ - shard_position_] * batch_tokens_, vocab_, tokens_));
+  CKPT_TRY(read_tokens(file_.get(), shard, batch_order_[position_ - shard_position_] * batch_tokens_, vocab_, tokens_));
   return Batch{std::span(tokens_).first(batch_tokens_), std::span(tokens_).last(batch_tokens_)};
 }
 

@@ -14,6 +14,8 @@ target_sources(
           core/values.cpp
           model/architecture.cpp
           model/find.cpp
+          model/gguf_model.cpp
+          model/hf_config.cpp
           model/restyle.cpp
           model/side_files.cpp
           hf/folder.cpp

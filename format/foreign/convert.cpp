@@ -68,17 +68,16 @@ Failure lossy(const Losses& losses, Target target) {
 Result<Losses> convert_to_foreign(FileSystem& fs, const Source& source, const Path& destination, bool folder,
                                   const Conversion& how) {
   const std::optional<Convention> convention = declared_convention(source.catalog().manifest());
+  std::optional<FoundModel> model;
   Restyled restyled;
-  std::string config;
   if (how.target == Target::hf ? convention.has_value()
                                : how.target == Target::llmc && convention != Convention::llmc) {
-    const FoundGpt2 model = CKPT_TRY(find_gpt2(source));
-    restyled = CKPT_TRY((how.target == Target::hf ? restyle_as_hf : restyle_as_llmc)(fs, source, model));
-    if (how.target == Target::hf) config = hf_gpt2_config(model.sizes, restyled.source->catalog().plan().front().dtype);
+    model = CKPT_TRY(find_model(source));
+    restyled = CKPT_TRY((how.target == Target::hf ? restyle_as_hf : restyle_as_llmc)(fs, source, *model));
   }
   Export out(fs, restyled.source ? *restyled.source : source);
   CKPT_TRY(plan(out, how.target, folder));
-  if (!config.empty() && !out.has_file("config.json")) out.add_text("config.json", config);
+  for (auto& [name, text] : restyled.files) out.add_text(name, std::move(text));
   for (std::string& loss : restyled.losses) out.lose(std::move(loss));
   Losses losses = out.losses();
   if (!losses.empty() && !how.allow_lossy) return lossy(losses, how.target);

@@ -145,6 +145,11 @@ Value config_value(const C& config) {
 }
 
 Result<C> config_from(const Value& value) {
+  // Five sizes alone describe the plain GPT-2.
+  if (const auto* map = value.as<Value::Map>(); value["arch"] == "gpt2" && map->size() == 6) {
+    const auto size = [&](const char* key) { return value[key].count().value_or(0); };
+    return config_from(config_value({size("layers"), size("heads"), size("channels"), size("context"), size("vocab")}));
+  }
   const auto index_in = [&](const auto& names, const char* key) {
     return std::ranges::find_if(names, [&](const char* name) { return value[key] == name; }) - names.begin();
   };

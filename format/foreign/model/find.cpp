@@ -1,150 +1,187 @@
 #include "format/foreign/model/find.h"
 
 #include <algorithm>
+#include <set>
 
-#include "format/file/limits.h"
-#include "format/foreign/core/json_value.h"
-#include "format/foreign/core/limits.h"
+#include "format/foreign/core/export.h"
 #include "format/foreign/core/values.h"
-#include "format/foreign/torch/types.h"
-#include "format/io/files.h"
+#include "format/foreign/gguf.h"
+#include "format/foreign/llmc/files.h"
+#include "format/foreign/model/gguf_model.h"
+#include "format/foreign/model/hf_config.h"
 #include "format/layout/checked.h"
 #include "format/layout/floats.h"
 
 namespace ckpt::foreign {
 namespace {
 
-// In the order of LlmcSizes.
-using SizeKeys = std::array<const char*, 5>;
-constexpr SizeKeys kOwnKeys{"context", "vocab", "layers", "heads", "channels"};
-constexpr SizeKeys kHfKeys{"n_positions", "vocab_size", "n_layer", "n_head", "n_embd"};
-
-constexpr std::uint64_t kVocabularyMultiple = 128;  // llm.c's kernels need it
-
-std::optional<LlmcSizes> sizes_in(const Value& map, const SizeKeys& keys) {
-  Value::Map renamed;
-  for (const char* key : keys) renamed.push_back({kLlmcSizeKeys.at(renamed.size()), map[key]});
-  const std::uint64_t vocab = map[keys[1]].count().value_or(0);
-  renamed.push_back({kLlmcSizeKeys.back(), units_in(vocab, kVocabularyMultiple) * kVocabularyMultiple});
-  return LlmcSizes::from(renamed);
+Result<ModelConfig> read_llmc_config(const Value& metadata) {
+  const std::optional<LlmcSizes> sizes = LlmcSizes::from(metadata);
+  if (!sizes || sizes->padded_vocab < sizes->vocab)
+    return fail(Code::MalformedFile, "the model's sizes are impossible.");
+  return config_from(config_value({sizes->layers, sizes->heads, sizes->channels, sizes->context, sizes->vocab}));
 }
 
-// What a config.json must say, if it says anything, for its model to be the plain GPT-2.
-Value::Map plain_options() {
-  return {{"activation_function", "gelu_new"},        {"layer_norm_epsilon", 1e-5},   {"scale_attn_weights", true},
-          {"scale_attn_by_inverse_layer_idx", false}, {"add_cross_attention", false}, {"tie_word_embeddings", true}};
-}
-
-Result<std::optional<LlmcSizes>> hf_sizes(const Source& source) {
-  const std::optional<std::size_t> index = source.catalog().find("config.json");
-  if (!index || source.catalog().field(*index).bytes > kMaxIndexBytes) return std::nullopt;
-  std::string text(source.catalog().field(*index).bytes, '\0');
-  CKPT_TRY(read_range(source, *index, 0, writable_bytes_of(text)));
-  const Value config = CKPT_TRY(parse_python_json(text, "config.json"));
-  if (config["model_type"] != "gpt2") return std::nullopt;
-  for (const auto& [key, plain] : plain_options()) {
-    const Value& given = config[key_text(key)];
-    if (given.is_null() || given == plain || given == "gelu_pytorch_tanh" || given == "gelu_fast") continue;
-    return fail(Code::Unsupported, "this GPT-2 has {} {}, and only {} is implemented.", key_text(key),
-                compact_json(given), compact_json(plain));
+Result<ModelConfig> read_config(const Source& source, Convention convention) {
+  const Value& metadata = source.catalog().manifest().metadata;
+  if (convention == Convention::own) return config_from(metadata["model"]);
+  if (convention == Convention::llmc) return read_llmc_config(metadata);
+  if (convention == Convention::gguf) return read_gguf_config(source.catalog());
+  if (const std::optional<std::string> text = CKPT_TRY(read_side_file(source, kHfConfigName))) {
+    return read_hf_config(*text);
   }
-  return sizes_in(config, kHfKeys);
+  return fail(Code::Unsupported,
+              "this is not a model of `ckpt train`, of llm.c, in a GGUF file, or in a Hugging Face folder with its "
+              "config.json.");
 }
 
-class Locator {
- public:
-  Locator(const Catalog& catalog, Convention convention) : catalog_(catalog), convention_(convention) {}
+// Constants that old checkpoints of transformers hold, and that it ignores.
+bool is_constant(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
+}
 
-  // `layer` is ignored unless the tensor is stacked.
-  [[nodiscard]] Result<Gpt2Parameter> locate(const LlmcTensor& tensor, std::uint64_t layer, std::uint64_t vocab) const {
-    Gpt2Parameter parameter{dotted(tensor.stacked ? fmt::format("h.{}", layer) : "", tensor.parameter),
-                            Shape(tensor.shape.begin() + (tensor.stacked ? 1 : 0), tensor.shape.end())};
-    if (tensor.name == "wte") parameter.shape.front() = vocab;
-    if (convention_ == Convention::llmc) {
-      parameter.storage = parameter.values = CKPT_TRY(find(tensor.name, tensor.shape));
-      const std::string master = dotted(tensor.name, kLlmcMasterSlot);
-      if (catalog_.find(master)) parameter.values = CKPT_TRY(find(master, tensor.shape));
-      if (tensor.stacked) parameter.first_element = layer * Size::product(parameter.shape).saturated();
-      return parameter;
+Result<bool> hold_the_same(const Source& source, std::size_t a, std::size_t b) {
+  const Catalog& catalog = source.catalog();
+  const auto type = [&](std::size_t index) {
+    const Storage& storage = catalog.plan()[index];
+    return std::tie(storage.dtype, storage.shape, storage.block_type);
+  };
+  if (type(a) != type(b)) return false;
+  std::vector<std::byte> left, right;
+  for (std::uint64_t start = 0; start < catalog.field(a).bytes && left == right; start += kPieceBytes) {
+    left.resize(std::min<std::uint64_t>(kPieceBytes, catalog.field(a).bytes - start));
+    right.resize(left.size());
+    CKPT_TRY(read_range(source, a, start, left));
+    CKPT_TRY(read_range(source, b, start, right));
+  }
+  return left == right;
+}
+
+class Finder {
+ public:
+  Finder(const Source& source, Convention convention, const ModelConfig& config)
+      : source_(source), catalog_(source.catalog()), model_{convention, config} {}
+
+  Result<FoundModel> find() && {
+    CKPT_TRY(settle_head());
+    for (const ModelTensor& tensor : model_tensors(model_.config)) {
+      FoundTensor found{tensor};
+      CKPT_TRY(follows(Convention::llmc) ? locate_in_stack(found) : locate(found));
+      model_.tensors.push_back(std::move(found));
     }
-    parameter.transposed = convention_ == Convention::hf && parameter.is_conv1d();
-    Shape stored = parameter.shape;
-    if (parameter.transposed) std::ranges::reverse(stored);
-    const std::string inner = dotted("transformer", parameter.name);
-    parameter.storage = parameter.values = CKPT_TRY(find(catalog_.find(inner) ? inner : parameter.name, stored));
-    return parameter;
+    CKPT_TRY(account_for_the_rest());
+    if (follows(Convention::gguf)) CKPT_TRY(decode());
+    return std::move(model_);
   }
 
  private:
-  [[nodiscard]] Result<std::size_t> find(const std::string& name, const Shape& shape) const {
+  [[nodiscard]] bool follows(Convention convention) const { return model_.convention == convention; }
+  [[nodiscard]] bool is_llama() const { return model_.config.arch == Arch::llama; }
+  [[nodiscard]] const char* table_name() const { return is_llama() ? "model.embed_tokens.weight" : "wte.weight"; }
+
+  // transformers saves a model with the prefix of its body if it has a head, and without if not.
+  [[nodiscard]] std::string stored_name(const std::string& name) const {
+    if (follows(Convention::gguf)) return gguf_name(model_.config.arch, name);
+    const std::string other = is_llama() ? name.substr(name.find('.') + 1) : dotted("transformer", name);
+    if (!catalog_.find(name) && name != kHeadName && catalog_.find(other)) return other;
+    // Of two tied names a file may have kept either.
+    const bool head_instead = model_.config.tied && name == table_name() && !catalog_.find(name);
+    return head_instead && catalog_.find(kHeadName) ? kHeadName : name;
+  }
+
+  // A head that is stored beside the token table is tied exactly if it is a copy. So transformers decides for a model
+  // that says it is tied, and llama.cpp's converter used to store such a copy for GPT-2.
+  Status settle_head() {
+    if (!follows(Convention::gguf) && !(follows(Convention::hf) && model_.config.tied)) return {};
+    const std::optional<std::size_t> head = catalog_.find(stored_name(kHeadName));
+    const std::optional<std::size_t> table = catalog_.find(stored_name(table_name()));
+    if (!head || !table || head == table) return {};
+    model_.config.tied = CKPT_TRY(hold_the_same(source_, *head, *table));
+    if (model_.config.tied) model_.spare.push_back(*head);
+    return {};
+  }
+
+  Status locate(FoundTensor& tensor) const {
+    tensor.transposed = follows(Convention::hf) && tensor.is_conv1d();
+    Shape stored = tensor.shape;
+    if (tensor.transposed) std::ranges::reverse(stored);
+    tensor.storage = tensor.values = CKPT_TRY(storage_of(stored_name(tensor.name), stored));
+    return {};
+  }
+
+  Status locate_in_stack(FoundTensor& tensor) const {
+    const std::vector<LlmcTensor> stacks = llmc_tensors(LlmcSizes::from(catalog_.manifest().metadata).value());
+    const LlmcTensor& stack =
+        *std::ranges::find_if(stacks, [&](const LlmcTensor& each) { return tensor.name.ends_with(each.parameter); });
+    tensor.storage = tensor.values = CKPT_TRY(storage_of(stack.name, stack.shape));
+    const std::string master = dotted(stack.name, kLlmcMasterSlot);
+    if (catalog_.find(master)) tensor.values = CKPT_TRY(storage_of(master, stack.shape));
+    const auto layer =
+        static_cast<std::uint64_t>(std::ranges::count(model_.tensors, tensor.storage, &FoundTensor::storage));
+    tensor.first_element = layer * Size::product(tensor.shape).saturated();
+    return {};
+  }
+
+  [[nodiscard]] Result<std::size_t> storage_of(const std::string& name, const Shape& shape) const {
     const std::optional<std::size_t> index = catalog_.find(name);
     if (!index) return about(name, fail(Code::PlanMismatch, "the model lacks {}.", name));
     const Storage& storage = catalog_.plan()[*index];
-    if (storage.shape == shape && converts_to_f32(storage.dtype)) return *index;
+    const bool blocks = follows(Convention::gguf) && !storage.block_type.empty();
+    if (blocks) CKPT_TRY(check_decodable(storage));
+    if (value_shape(storage) == shape && (blocks || converts_to_f32(storage.dtype))) return *index;
     return about(name, fail(Code::PlanMismatch, "{} is {} {}, but this model needs floats of shape {}.", name,
-                            dtype_name(storage.dtype), shape_text(storage.shape), shape_text(shape)));
+                            blocks ? storage.block_type : dtype_name(storage.dtype), shape_text(value_shape(storage)),
+                            shape_text(shape)));
   }
 
-  const Catalog& catalog_;
-  Convention convention_;
-};
+  Status account_for_the_rest() {
+    std::set<std::size_t> known(model_.spare.begin(), model_.spare.end());
+    for (const FoundTensor& tensor : model_.tensors) known.insert(tensor.storage);
+    std::vector<std::string> extra;
+    for (std::size_t index = 0; index < catalog_.plan().size(); ++index) {
+      const Storage& storage = catalog_.plan()[index];
+      if (is_constant(storage.name)) {
+        model_.spare.push_back(index);
+      } else if (storage.role != Role::state && !known.contains(index)) {
+        extra.push_back(storage.name);
+      }
+    }
+    if (extra.empty()) return {};
+    return about(extra.front(),
+                 fail(Code::Unsupported,
+                      "the model has weights that a plain {} would not use: {}. If they do not matter, remove them "
+                      "with `ckpt edit`.",
+                      is_llama() ? "Llama" : "GPT-2", some_of(extra)));
+  }
 
-Result<FoundGpt2> find_in(const Source& source) {
-  const Value& metadata = source.catalog().manifest().metadata;
-  const Convention convention = declared_convention(source.catalog().manifest()).value_or(Convention::hf);
-  const std::optional<LlmcSizes> sizes = convention == Convention::own    ? sizes_in(metadata["model"], kOwnKeys)
-                                         : convention == Convention::llmc ? LlmcSizes::from(metadata)
-                                                                          : CKPT_TRY(hf_sizes(source));
-  if (!sizes) {
-    return fail(Code::Unsupported,
-                "this is not a GPT-2 of `ckpt train`, of llm.c, or in a Hugging Face folder with its config.json.");
-  }
-  if (sizes->layers > kMaxStorages / 16 || sizes->padded_vocab < sizes->vocab) {
-    return fail(Code::MalformedFile, "the model's sizes are impossible.");
-  }
-  FoundGpt2 found{convention, *sizes, {}};
-  const Locator locator(source.catalog(), convention);
-  const std::vector<LlmcTensor> tensors = llmc_tensors(*sizes);
-  const auto add = [&](std::span<const LlmcTensor> some, std::uint64_t layer) -> Status {
-    for (const LlmcTensor& tensor : some)
-      found.parameters.push_back(CKPT_TRY(locator.locate(tensor, layer, sizes->vocab)));
+  Status decode() {
+    GgufStorages storages;
+    for (const FoundTensor& tensor : model_.tensors) {
+      const bool turns = tensor.name.ends_with("q_proj.weight") || tensor.name.ends_with("k_proj.weight");
+      storages[tensor.storage] = turns ? model_.config.head_size : 0;
+    }
+    model_.decoded = CKPT_TRY(decode_gguf(source_, std::move(storages)));
     return {};
-  };
-  const std::span<const LlmcTensor> all = tensors;
-  CKPT_TRY(add(all.first(2), 0));
-  for (std::uint64_t layer = 0; layer < sizes->layers; ++layer) CKPT_TRY(add(all.subspan(2, all.size() - 4), layer));
-  CKPT_TRY(add(all.last(2), 0));
-  return found;
-}
+  }
+
+  const Source& source_;
+  const Catalog& catalog_;
+  FoundModel model_;
+};
 
 }  // namespace
 
 std::optional<Convention> declared_convention(const Manifest& manifest) {
-  if (manifest.metadata["model"]["arch"] == "gpt2") return Convention::own;
+  if (text_of(manifest.metadata["model"]["arch"])) return Convention::own;
   if (manifest.metadata[kLlmcSizeKeys.back()].count()) return Convention::llmc;
+  if (text_of(manifest.metadata[kGgufArchitectureKey])) return Convention::gguf;
   return std::nullopt;
 }
 
-Result<FoundGpt2> find_gpt2(const Source& source) { return at(source.path(), find_in(source)); }
-
-Value own_gpt2_metadata(const LlmcSizes& sizes) {
-  return Value::Map{{"arch", "gpt2"},           {"layers", sizes.layers},
-                    {"heads", sizes.heads},     {"channels", sizes.channels},
-                    {"context", sizes.context}, {"vocab", sizes.vocab}};
-}
-
-std::string hf_gpt2_config(const LlmcSizes& sizes, DType dtype) {
-  // GPT-2's own vocabulary ends a text with 50256, whatever it is padded to; bytes do so with 256.
-  const std::uint64_t end_of_text = std::min<std::uint64_t>(sizes.vocab, 50257) - (sizes.vocab > 0 ? 1 : 0);
-  Value::Map config{{"architectures", Value::List{"GPT2LMHeadModel"}}, {"model_type", "gpt2"}};
-  for (std::size_t index = 0; index < kHfKeys.size(); ++index) {
-    config.push_back({kHfKeys.at(index), sizes.words().at(index)});
-  }
-  std::ranges::move(plain_options(), std::back_inserter(config));
-  for (const char* dropout : {"attn_pdrop", "embd_pdrop", "resid_pdrop"}) config.push_back({dropout, 0.0});
-  for (const char* token : {"bos_token_id", "eos_token_id"}) config.push_back({token, end_of_text});
-  config.push_back({"dtype", std::string(torch_type(dtype).name)});
-  return indented_json(config);
+Result<FoundModel> find_model(const Source& source) {
+  const Convention convention = declared_convention(source.catalog().manifest()).value_or(Convention::hf);
+  const ModelConfig config = CKPT_TRY(at(source.path(), read_config(source, convention)));
+  return at(source.path(), Finder(source, convention, config).find());
 }
 
 }  // namespace ckpt::foreign

@@ -1,25 +1,25 @@
-// Finding a GPT-2 in a Source, whichever program's conventions it follows.
+// Finding a model that we compute in a Source, whichever program's conventions it follows.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "format/file/source.h"
-#include "format/foreign/llmc/files.h"
+#include "format/foreign/model/architecture.h"
 
 namespace ckpt::foreign {
 
 enum class Convention {
   own,   // `ckpt train`: a tensor a parameter, matrices as [out, in]
   llmc,  // layers stacked, the vocabulary padded
-  hf,    // the blocks' matrices as [in, out]
+  hf,    // the matrices of GPT-2's blocks as [in, out]
+  gguf,  // other names, perhaps quantised, the rotary pairs of queries and keys in adjacent rows
 };
 
-// Where a parameter lies in the source.
-struct Gpt2Parameter {
-  std::string name;  // as in Hugging Face's GPT2Model
-  Shape shape;       // matrices as [out, in]
+// Where one of the model's tensors lies in the source.
+struct FoundTensor : ModelTensor {
   std::size_t storage = 0;
   std::size_t values = 0;  // the storage of its most exact values: llm.c's master weights, or else itself
   std::uint64_t first_element = 0;
@@ -29,22 +29,22 @@ struct Gpt2Parameter {
   [[nodiscard]] bool is_conv1d() const { return name.starts_with("h.") && shape.size() == 2; }
 };
 
-struct FoundGpt2 {
+struct FoundModel {
   Convention convention;
-  LlmcSizes sizes;
-  std::vector<Gpt2Parameter> parameters;  // in model order
+  ModelConfig config;
+  std::vector<FoundTensor> tensors;       // as model_tensors(config)
+  std::vector<std::size_t> spare;         // storages that add nothing: masks, rotary tables, a copy of a tied head
+  std::shared_ptr<const Source> decoded;  // of a GGUF model: the source as plain floats, which it must not outlive
+
+  // What the tensors are to be read from.
+  [[nodiscard]] const Source& in(const Source& source) const { return decoded ? *decoded : source; }
 };
 
-// The conventions that the metadata of our trainer or of llm.c declare.
+// The conventions that the metadata of our trainer, of llm.c or of GGUF declare.
 [[nodiscard]] std::optional<Convention> declared_convention(const Manifest& manifest);
 
-// Unsupported unless it is a GPT-2 that computes what ours does; PlanMismatch if a tensor is not as its sizes say.
-[[nodiscard]] Result<FoundGpt2> find_gpt2(const Source& source);
-
-// The "model" entry of our trainer's metadata.
-[[nodiscard]] Value own_gpt2_metadata(const LlmcSizes& sizes);
-
-// The config.json with which transformers computes the same.
-[[nodiscard]] std::string hf_gpt2_config(const LlmcSizes& sizes, DType dtype);
+// Unsupported unless all of the model is what we compute; PlanMismatch if a tensor is not as its sizes say. The only
+// tensors that it reads are a head and a token table, to see whether they are the same.
+[[nodiscard]] Result<FoundModel> find_model(const Source& source);
 
 }  // namespace ckpt::foreign

@@ -8,27 +8,30 @@
 #include "format/foreign/core/export.h"
 #include "format/foreign/core/import.h"
 #include "format/foreign/core/values.h"
+#include "format/foreign/llmc/files.h"
+#include "format/foreign/model/hf_config.h"
 
 namespace ckpt::foreign {
 namespace {
 
 constexpr std::array kKinds{FieldKind::data, FieldKind::first_moment, FieldKind::second_moment};
 
-// Old checkpoints of transformers hold each layer's causal mask, which is a constant.
-bool is_mask(std::string_view name) { return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"); }
-
 class Restyler {
  public:
-  Restyler(FileSystem& fs, const Source& source, const FoundGpt2& model)
-      : source_(source), plan_(source.catalog().plan()), import_(fs), first_blob_(import_.store().add_fields(source)) {
+  Restyler(FileSystem& fs, const Source& source, const FoundModel& model)
+      : source_(model.in(source)),
+        plan_(source_.catalog().plan()),
+        import_(fs),
+        first_blob_(import_.store().add_fields(source_)),
+        used_(model.spare.begin(), model.spare.end()) {
     import_.manifest().step = source.catalog().manifest().step;
-    for (const Gpt2Parameter& parameter : model.parameters) used_.insert({parameter.storage, parameter.values});
+    for (const FoundTensor& parameter : model.tensors) used_.insert({parameter.storage, parameter.values});
   }
 
   [[nodiscard]] Import& import() { return import_; }
 
   // The parameter's field as [out, in], if it has that field.
-  [[nodiscard]] std::optional<Tensor> view(const Gpt2Parameter& parameter, FieldKind kind) const {
+  [[nodiscard]] std::optional<Tensor> view(const FoundTensor& parameter, FieldKind kind) const {
     const Layout& layout = source_.catalog().layout();
     const auto field = layout.find(kind == FieldKind::data ? parameter.values : parameter.storage, kind);
     if (!field) return std::nullopt;
@@ -48,13 +51,13 @@ class Restyler {
     return {};
   }
 
-  // Adds all that is not the model's.
-  Result<Restyled> finish() && {
+  // Adds all that is not the model's, nor replaced by one of `files`.
+  Result<Restyled> finish(SideFiles files = {}) && {
     std::vector<std::string> dropped;
     for (std::size_t index = 0; index < plan_.size(); ++index) {
       const Storage& storage = plan_[index];
-      if (used_.contains(index) || is_mask(storage.name)) continue;
-      if (storage.slot || storage.role != Role::state) {
+      if (used_.contains(index) || files.contains(storage.name)) continue;
+      if (storage.slot) {
         dropped.push_back(storage.name);
         continue;
       }
@@ -63,8 +66,8 @@ class Restyler {
       import_.add(storage, {.data = id});
     }
     if (!dropped.empty()) losses.push_back("the tensors " + some_of(dropped));
-    std::unique_ptr<Source> restyled = CKPT_TRY(std::move(import_).finish("gpt2", source_.path(), false));
-    return Restyled{std::move(restyled), std::move(losses)};
+    std::unique_ptr<Source> restyled = CKPT_TRY(std::move(import_).finish("model", source_.path(), false));
+    return Restyled{std::move(restyled), std::move(losses), std::move(files)};
   }
 
   std::vector<std::string> losses;
@@ -93,8 +96,8 @@ std::vector<Optimizer> renamed_optimizers(const Catalog& catalog,
 }
 
 // One of llm.c's tensors from its layers. What they lack, such as the padding rows, is zero.
-Result<Tensor> stack(const Restyler& restyler, const LlmcTensor& tensor,
-                     const std::vector<const Gpt2Parameter*>& layers, FieldKind kind) {
+Result<Tensor> stack(const Restyler& restyler, const LlmcTensor& tensor, const std::vector<const FoundTensor*>& layers,
+                     FieldKind kind) {
   Tensor whole{DType::f32, tensor.shape, {}};
   for (std::size_t layer = 0; layer < layers.size(); ++layer) {
     const std::optional<Tensor> one = restyler.view(*layers[layer], kind);
@@ -111,6 +114,28 @@ Result<Tensor> stack(const Restyler& restyler, const LlmcTensor& tensor,
     part.origin.insert(part.origin.begin(), layer);
   }
   return whole;
+}
+
+Result<LlmcSizes> llmc_sizes(const ModelConfig& config) {
+  constexpr std::uint64_t kVocabularyMultiple = 128;  // llm.c's kernels need it
+  const ModelConfig plain{config.layers, config.heads, config.channels, config.context, config.vocab};
+  const std::string other = config.arch != plain.arch ? "the Llama architecture"
+                            : config.norm != plain.norm
+                                ? say("{} norm", kNormNames.at(static_cast<std::size_t>(config.norm)))
+                            : config.hidden != plain.hidden     ? say("an MLP of width {}", config.hidden)
+                            : config.norm_eps != plain.norm_eps ? say("the norm epsilon {}", config.norm_eps)
+                            : config.tied != plain.tied         ? "an untied head"
+                                                                : "";
+  if (!other.empty())
+    return fail(Code::Unsupported, "llm.c computes only the plain GPT-2, and this model has {}.", other);
+  return LlmcSizes{config.context, config.vocab,    config.layers,
+                   config.heads,   config.channels, units_in(config.vocab, kVocabularyMultiple) * kVocabularyMultiple};
+}
+
+// transformers loads every weight as the one dtype that config.json names.
+DType common_dtype(const Plan& plan) {
+  const auto differs = [&](const Storage& storage) { return storage.dtype != plan.front().dtype; };
+  return std::ranges::any_of(plan, differs) ? DType::f32 : plan.front().dtype;
 }
 
 Value what_llmc_lacks(const Catalog& catalog) {
@@ -131,11 +156,11 @@ Value what_llmc_lacks(const Catalog& catalog) {
 
 }  // namespace
 
-Result<Restyled> restyle_as_hf(FileSystem& fs, const Source& source, const FoundGpt2& model) {
+Result<Restyled> restyle_as_hf(FileSystem& fs, const Source& source, const FoundModel& model) {
   const Catalog& catalog = source.catalog();
   Restyler restyler(fs, source, model);
   std::multimap<std::size_t, std::string> names;
-  for (const Gpt2Parameter& parameter : model.parameters) {
+  for (const FoundTensor& parameter : model.tensors) {
     std::vector<Tensor> tensors;
     for (const FieldKind kind : kKinds) {
       std::optional<Tensor> tensor = restyler.view(parameter, kind);
@@ -146,7 +171,8 @@ Result<Restyled> restyle_as_hf(FileSystem& fs, const Source& source, const Found
       }
       tensors.push_back(std::move(*tensor));
     }
-    Storage storage{.name = dotted("transformer", parameter.name),
+    const bool in_body = model.config.arch == Arch::gpt2 && parameter.name != kHeadName;
+    Storage storage{.name = dotted(in_body ? "transformer" : "", parameter.name),
                     .dtype = tensors.front().dtype,
                     .shape = tensors.front().shape,
                     .step = catalog.plan()[parameter.storage].step};
@@ -158,26 +184,29 @@ Result<Restyled> restyle_as_hf(FileSystem& fs, const Source& source, const Found
   // The sizes alone are in config.json.
   const auto* metadata = catalog.manifest().metadata.as<Value::Map>();
   if (model.convention != Convention::llmc || metadata->size() > kLlmcSizeKeys.size()) manifest.metadata = *metadata;
-  return std::move(restyler).finish();
+  SideFiles files = CKPT_TRY(read_side_files(source));
+  files = CKPT_TRY(hf_side_files(model.config, common_dtype(manifest.plan), std::move(files)));
+  return std::move(restyler).finish(std::move(files));
 }
 
-Result<Restyled> restyle_as_llmc(FileSystem& fs, const Source& source, const FoundGpt2& model) {
+Result<Restyled> restyle_as_llmc(FileSystem& fs, const Source& source, const FoundModel& model) {
+  const LlmcSizes sizes = CKPT_TRY(llmc_sizes(model.config));
   const Catalog& catalog = source.catalog();
   Restyler restyler(fs, source, model);
   const std::optional<std::uint64_t> step = catalog.manifest().step;
   const bool has_moments = !catalog.layout().moment_fields().empty();
   bool all_bf16 = true;
   std::vector<std::string> out_of_step;
-  for (const Gpt2Parameter& parameter : model.parameters) {
+  for (const FoundTensor& parameter : model.tensors) {
     const Storage& storage = catalog.plan()[parameter.storage];
     all_bf16 = all_bf16 && storage.dtype == DType::bf16;
     if (has_moments && (storage.role != Role::trainable || storage.step != step)) out_of_step.push_back(storage.name);
   }
   if (!out_of_step.empty()) restyler.losses.push_back("the own steps, or absent state, of " + some_of(out_of_step));
 
-  for (const LlmcTensor& tensor : llmc_tensors(model.sizes)) {
-    std::vector<const Gpt2Parameter*> layers;
-    for (const Gpt2Parameter& parameter : model.parameters) {
+  for (const LlmcTensor& tensor : llmc_tensors(sizes)) {
+    std::vector<const FoundTensor*> layers;
+    for (const FoundTensor& parameter : model.tensors) {
       if (parameter.name.ends_with(tensor.parameter)) layers.push_back(&parameter);
     }
     std::vector<Tensor> tensors;
@@ -187,7 +216,7 @@ Result<Restyled> restyle_as_llmc(FileSystem& fs, const Source& source, const Fou
     CKPT_TRY(restyler.add({.name = tensor.name, .dtype = all_bf16 ? DType::bf16 : DType::f32, .shape = tensor.shape},
                           std::move(tensors)));
   }
-  Value::Map metadata = model.sizes.metadata();
+  Value::Map metadata = sizes.metadata();
   metadata.push_back({"source", what_llmc_lacks(catalog)});
   restyler.import().manifest().metadata = std::move(metadata);
   return std::move(restyler).finish();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "format/file/source.h"
@@ -14,6 +15,12 @@ inline constexpr std::uint64_t kMaxSideFileBytes = std::uint64_t{64} << 20;
 using SideFiles = std::map<std::string, std::string, std::less<>>;
 
 // Those that the source has. Any other attachment, such as a Trainer's state, is about the run that it came from.
+// GGUF keeps them in its metadata: it gives a tokenizer.json if its vocabulary is a byte-level BPE that we know.
 [[nodiscard]] Result<SideFiles> read_side_files(const Source& source);
+
+[[nodiscard]] Result<std::optional<std::string>> read_side_file(const Source& source, std::string_view name);
+
+// The least tokenizer_config.json with which transformers takes a tokenizer.json as it is.
+[[nodiscard]] Value::Map plain_tokenizer_config();
 
 }  // namespace ckpt

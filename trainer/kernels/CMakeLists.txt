@@ -5,7 +5,6 @@ add_library(
   elementwise.cpp
   embedding.cpp
   isa.cpp
-  layer_norm.cpp
   linear.cpp
   norm.cpp
   parallel.cpp

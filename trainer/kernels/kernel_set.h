@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "trainer/kernels/attention.h"
-#include "trainer/kernels/layer_norm.h"
 #include "trainer/kernels/parallel.h"
 
 namespace ckpt::kernels {
@@ -99,9 +98,6 @@ struct KernelSet {
                              std::size_t kv_head, float* scratch);
   void (*attention_last)(const AttentionShape&, const float* qkv, float* out, std::size_t head, float* scratch);
 
-  void (*norm_forward)(const LayerNorm&, Range rows);
-  void (*norm_backward_input)(const LayerNorm&, const LayerNormGradients&, Range rows);
-  void (*norm_backward_parameters)(const LayerNorm&, const LayerNormGradients&, Range cols);
   void (*row_norm_forward)(const NormPass&, Range rows);
   void (*row_norm_backward_input)(const NormPass&, Range rows);
   void (*row_norm_backward_parameters)(const NormPass&, Range cols);

@@ -13,19 +13,14 @@ double gelu_of(double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
-struct UnitRow {
-  Doubles values;
-  double deviation;
-};
-
-UnitRow unit_row(const double* row, std::size_t count) {
+Doubles unit_row(const double* row, std::size_t count) {
   const auto n = static_cast<double>(count);
   const double mean = std::accumulate(row, row + count, 0.0) / n;
   Doubles values(row, row + count);
   for (double& value : values) value -= mean;
   const double deviation = std::sqrt(dot(values.data(), values.data(), count) / n + 1e-5);
   for (double& value : values) value /= deviation;
-  return {values, deviation};
+  return values;
 }
 
 void attend(const AttentionShape& shape, std::size_t row, std::size_t head, const Doubles& qkv, const Doubles& d_out,
@@ -114,30 +109,10 @@ Doubles layer_norm(const Doubles& in, const Doubles& weight, const Doubles& bias
   const std::size_t cols = weight.size();
   Doubles out;
   for (std::size_t first = 0; first < in.size(); first += cols) {
-    const Doubles unit = unit_row(&in[first], cols).values;
+    const Doubles unit = unit_row(&in[first], cols);
     for (std::size_t i = 0; i < cols; ++i) out.push_back(unit[i] * weight[i] + bias[i]);
   }
   return out;
-}
-
-std::vector<Doubles> layer_norm_backward(const Doubles& in, const Doubles& weight, const Doubles& d_out) {
-  const std::size_t cols = weight.size();
-  Doubles d_in(in.size());
-  Doubles d_weight(cols);
-  Doubles d_bias(cols);
-  for (std::size_t first = 0; first < in.size(); first += cols) {
-    const UnitRow unit = unit_row(&in[first], cols);
-    for (std::size_t i = 0; i < cols; ++i) {
-      d_weight[i] += d_out[first + i] * unit.values[i];
-      d_bias[i] += d_out[first + i];
-      // The whole Jacobian of the normalised row.
-      for (std::size_t j = 0; j < cols; ++j) {
-        const double slope = (i == j ? 1 : 0) - (1 + unit.values[i] * unit.values[j]) / static_cast<double>(cols);
-        d_in[first + j] += d_out[first + i] * weight[i] * slope / unit.deviation;
-      }
-    }
-  }
-  return {d_in, d_weight, d_bias};
 }
 
 std::vector<Doubles> attention(const AttentionShape& shape, const Doubles& qkv, Doubles d_out) {

@@ -17,8 +17,6 @@ Doubles softmax(Doubles row);
 double cross_entropy(const Doubles& logits, std::span<const std::int32_t> targets);
 
 Doubles layer_norm(const Doubles& in, const Doubles& weight, const Doubles& bias);
-// d_in, d_weight and d_bias.
-std::vector<Doubles> layer_norm_backward(const Doubles& in, const Doubles& weight, const Doubles& d_out);
 
 // out and d_qkv. With no d_out, the latter is zero.
 std::vector<Doubles> attention(const AttentionShape& shape, const Doubles& qkv, Doubles d_out = {});

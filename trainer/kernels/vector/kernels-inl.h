@@ -8,7 +8,6 @@
 #include "trainer/kernels/vector/product-inl.h"
 #include "trainer/kernels/vector/softmax-inl.h"
 #include "trainer/kernels/vector/attention-inl.h"
-#include "trainer/kernels/vector/layer_norm-inl.h"
 #include "trainer/kernels/vector/elementwise-inl.h"
 #include "trainer/kernels/vector/column_norm-inl.h"
 #include "trainer/kernels/vector/row_norm-inl.h"
@@ -27,9 +26,6 @@ constexpr KernelSet kKernels{
     .attention_forward = attend_head,
     .attention_backward = attend_head_backward,
     .attention_last = attend_from_last,
-    .norm_forward = norm_forward,
-    .norm_backward_input = norm_backward_input,
-    .norm_backward_parameters = norm_backward_parameters,
     .row_norm_forward = row_norm_forward,
     .row_norm_backward_input = row_norm_backward_input,
     .row_norm_backward_parameters = row_norm_backward_parameters,

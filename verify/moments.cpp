@@ -48,16 +48,8 @@ CKPT_ALSO_FOR_AVX2 std::uint32_t count_breaks(Bound bound, const std::byte* firs
   return found;
 }
 
-std::optional<Finding> check_piece(const Source& source, const Bound& bound, const Piece& piece,
-                                   std::span<const std::byte> second) {
-  const Catalog& catalog = source.catalog();
-  thread_local std::vector<std::byte> first;
-  first.resize(piece.bytes);
-  // The first moment is the field before, and has as many pieces. Its damage is reported on its own account.
-  if (!source.read(catalog.piece(piece.index - catalog.first_piece(piece.field) + catalog.first_piece(piece.field - 1)),
-                   first)) {
-    return std::nullopt;
-  }
+std::optional<Finding> check_piece(const Catalog& catalog, const Bound& bound, const Piece& piece,
+                                   std::span<const std::byte> first, std::span<const std::byte> second) {
   const std::size_t count = piece.bytes / sizeof(float);
   const std::uint32_t found = count_breaks(bound, first.data(), second.data(), count);
   if (found == 0) return std::nullopt;
@@ -71,12 +63,12 @@ std::optional<Finding> check_piece(const Source& source, const Bound& bound, con
       catalog.storage_of(piece.field).name, with_commas(piece.start / sizeof(float) + index),
       float_at(first.data(), index), float_at(second.data(), index), std::sqrt(bound.factor), with_commas(found),
       with_commas(count));
-  return Finding{catalog.about_field(piece.field - 1, failure), true};
+  return Finding{catalog.about_field(piece.field, failure), true};
 }
 
 }  // namespace
 
-HealthCheck moment_check(const Source& source) {
+MomentsCheck moment_check(const Source& source) {
   // llm.c stores no options. Its trainers use 0.9 with 0.999 or 0.95, and the bound of the first covers both.
   const std::optional<Betas> assumed =
       source.format() == "llmc" ? std::optional(Betas{0.9, 0.999, 0.9, 0.9}) : std::nullopt;
@@ -86,10 +78,9 @@ HealthCheck moment_check(const Source& source) {
     const DType dtype = source.catalog().plan()[bounds.size()].moment_dtype.value_or(DType::f32);
     bounds.push_back(betas ? bound_of(*betas, dtype) : std::nullopt);
   }
-  return [&source, bounds](const Catalog& catalog, const Piece& piece, std::span<const std::byte> bytes) {
-    const Field& field = catalog.field(piece.field);
-    const std::optional<Bound>& bound = bounds[field.storage];
-    return field.kind == FieldKind::second_moment && bound ? check_piece(source, *bound, piece, bytes) : std::nullopt;
+  return [&catalog = source.catalog(), bounds](const Piece& piece, auto first, auto second) {
+    const std::optional<Bound>& bound = bounds[catalog.field(piece.field).storage];
+    return bound ? check_piece(catalog, *bound, piece, first, second) : std::nullopt;
   };
 }
 

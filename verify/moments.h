@@ -8,9 +8,8 @@
 
 namespace ckpt {
 
-// Warns with ImpossibleMoments of a piece of a second moment whose first moment, which it reads, breaks the bound. It
-// allows for rounding and underflow in the moments' own dtype, and passes over storages whose betas are unknown.
-// The source must outlive the result.
-[[nodiscard]] HealthCheck moment_check(const Source& source);
+// Warns with ImpossibleMoments of pieces that break the bound. It allows for rounding and underflow in the moments' own
+// dtype, and passes over storages whose betas are unknown. The source must outlive the result.
+[[nodiscard]] MomentsCheck moment_check(const Source& source);
 
 }  // namespace ckpt

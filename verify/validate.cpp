@@ -92,12 +92,7 @@ int Report::exit_code() const {
 }
 
 Result<Report> validate_source(const Source& source, const Work& work) {
-  const HealthCheck check_moments = moment_check(source);
-  const auto check_both = [&](const Catalog& of, const Piece& piece, std::span<const std::byte> bytes) {
-    const std::optional<Finding> finding = check_health(of, piece, bytes);
-    return finding ? finding : check_moments(of, piece, bytes);
-  };
-  Examination found = CKPT_TRY(examine(source, check_both, work));
+  Examination found = CKPT_TRY(examine(source, check_health, work, moment_check(source)));
   const Catalog& catalog = source.catalog();
   Report report{.path = source.path(),
                 .format = std::string(source.format()),

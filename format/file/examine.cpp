@@ -45,18 +45,31 @@ Status Examination::verdict() const {
   return {};
 }
 
-Result<Examination> examine(const Source& source, const HealthCheck& check, const Work& work) {
+Result<Examination> examine(const Source& source, const HealthCheck& check, const Work& work,
+                            const MomentsCheck& check_moments) {
   if (const Status index = source.check_index(); !index) return Examination{.damage = {index.error()}};
   const Catalog& catalog = source.catalog();
   FirstByField damage;
   FirstByField unhealthy;
   FirstByField warnings;
+  const auto passes = [&](const Piece& piece, std::optional<Finding> finding) {
+    if (finding) (finding->warning ? warnings : unhealthy).add(piece, std::move(finding->error));
+    return !finding;
+  };
+  const auto is_sound = [&](const Piece& piece, std::span<std::byte> bytes) {
+    Status read = source.read(piece, bytes);
+    if (!read) damage.add(piece, std::move(read.error()));
+    return read && (!check || passes(piece, check(catalog, piece, bytes)));
+  };
   CKPT_TRY(for_each_piece(catalog, 0, catalog.piece_count(), work, [&](const Piece& piece, std::span<std::byte> bytes) {
-    if (Status read = source.read(piece, bytes); !read) {
-      damage.add(piece, std::move(read.error()));
-    } else if (std::optional<Finding> finding = check ? check(catalog, piece, bytes) : std::nullopt) {
-      (finding->warning ? warnings : unhealthy).add(piece, std::move(finding->error));
-    }
+    // To be judged together, the second moment is read with the first. It is the next field, and has as many pieces.
+    const FieldKind kind = check_moments ? catalog.field(piece.field).kind : FieldKind::data;
+    const bool sound = kind != FieldKind::second_moment && is_sound(piece, bytes);
+    if (kind != FieldKind::first_moment) return Status();
+    thread_local std::vector<std::byte> buffer(kPieceBytes);
+    const std::span<std::byte> second = std::span(buffer).first(piece.bytes);
+    const Piece twin = catalog.piece(catalog.first_piece(piece.field + 1) + piece.start / kPieceBytes);
+    if (is_sound(twin, second) && sound) passes(piece, check_moments(piece, bytes, second));
     return Status();
   }));
   Examination found{damage.errors(source.path()), unhealthy.errors(source.path()), warnings.errors(source.path())};

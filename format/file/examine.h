@@ -17,6 +17,10 @@ struct Finding {
 // Judges the values in one intact piece. Called from many threads. An empty function finds nothing.
 using HealthCheck = std::function<std::optional<Finding>(const Catalog&, const Piece&, std::span<const std::byte>)>;
 
+// The same for a piece of a first moment, with the like piece of the second, if the HealthCheck has passed both.
+using MomentsCheck = std::function<std::optional<Finding>(const Piece&, std::span<const std::byte> first,
+                                                          std::span<const std::byte> second)>;
+
 // Each list has at most one entry a field, in the order of the fields, whatever the number of threads.
 struct Examination {
   std::vector<Error> damage;  // what cannot be read, or is not what was written
@@ -28,6 +32,7 @@ struct Examination {
 };
 
 // Fails only if work.poll does.
-[[nodiscard]] Result<Examination> examine(const Source& source, const HealthCheck& check, const Work& work);
+[[nodiscard]] Result<Examination> examine(const Source& source, const HealthCheck& check, const Work& work,
+                                          const MomentsCheck& check_moments = {});
 
 }  // namespace ckpt

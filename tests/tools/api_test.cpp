@@ -39,6 +39,9 @@ TEST_CASE("tensors load by name or alias, in any order") {
   std::swap(tensors[0], tensors[1]);
   CHECK(load(scratch / "a.ckpt", tensors)["epoch"].count() == 3);
   CHECK(loaded == saved);
+  Buffers at_once(9);
+  CHECK(load_in_one_pass(scratch / "a.ckpt", at_once.tensors())["epoch"].count() == 3);
+  CHECK(at_once == saved);
 }
 
 TEST_CASE("a refused load changes nothing, and lists every name that does not fit") {
@@ -59,6 +62,7 @@ TEST_CASE("a refused load changes nothing, and lists every name that does not fi
   write_file(scratch / "a.ckpt", bytes);
   CHECK(refusal([&] { load(scratch / "a.ckpt", loaded.tensors()); }).field == "second-moment");
   CHECK(loaded == Buffers(9));
+  CHECK(refusal([&] { load_in_one_pass(scratch / "a.ckpt", loaded.tensors()); }).field == "second-moment");
 }
 
 TEST_CASE("a run resumes what it saved, and never drops moments") {

@@ -88,7 +88,7 @@ def test_a_rank_holds_only_its_share_of_the_moments(text, tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "code"), [("kill", 137), ("fail", 3)])
-@pytest.mark.parametrize(("rank", "call"), [(0, 1), (0, 9), (2, 1), (2, 7)])
+@pytest.mark.parametrize(("rank", "call"), [(0, 1), (0, 9), (2, 1), (2, 4)])
 def test_a_rank_that_dies_or_fails_in_a_save_ends_the_job_and_leaves_no_marker(
     flags, alone, tmp_path, fault, code, rank, call
 ):

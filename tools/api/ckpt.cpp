@@ -14,6 +14,15 @@ T or_throw(Result<T> result) {
   return detail::unwrap(std::move(result));
 }
 
+Value load_tensors(const std::filesystem::path& path, std::span<const Tensor> tensors, bool verifies_first) {
+  const std::unique_ptr<Source> source = or_throw(open_source(posix_file_system(), path, {.check = check_health}));
+  const FieldSpans spans = or_throw(match_fields(*source, tensors, false));
+  const Examination found = verifies_first ? or_throw(examine(*source, {}, {})) : Examination{source->check_rest({})};
+  or_throw(found.verdict());
+  or_throw(fill(*source, spans, tensors));
+  return source->catalog().manifest().metadata;
+}
+
 }  // namespace
 
 void save(const std::filesystem::path& path, std::span<const Tensor> tensors, const Value& metadata) {
@@ -22,11 +31,11 @@ void save(const std::filesystem::path& path, std::span<const Tensor> tensors, co
 }
 
 Value load(const std::filesystem::path& path, std::span<const Tensor> tensors) {
-  const std::unique_ptr<Source> source = or_throw(open_source(posix_file_system(), path, {.check = check_health}));
-  const FieldSpans spans = or_throw(match_fields(*source, tensors, false));
-  or_throw(examine(*source, {}, {}).and_then(&Examination::verdict));
-  or_throw(fill(*source, spans, tensors));
-  return source->catalog().manifest().metadata;
+  return load_tensors(path, tensors, true);
+}
+
+Value load_in_one_pass(const std::filesystem::path& path, std::span<const Tensor> tensors) {
+  return load_tensors(path, tensors, false);
 }
 
 struct Run::Impl {

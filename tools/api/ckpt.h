@@ -46,6 +46,10 @@ void save(const std::filesystem::path& path, std::span<const Tensor> tensors, co
 // step. Damage or a mismatch is found before anything is changed. A tensor without moments takes the weight alone.
 Value load(const std::filesystem::path& path, std::span<const Tensor> tensors);
 
+// The same in about half the time, for memory whose contents need not survive: damage is found while the tensors are
+// filled, and after that exception they hold anything. A mismatch is still found first.
+Value load_in_one_pass(const std::filesystem::path& path, std::span<const Tensor> tensors);
+
 // A folder of steps that survives a kill or a power cut at any instant. It holds the folder's lock while it lives.
 class Run {
  public:

@@ -52,17 +52,19 @@ Result<IoReport> measure(const Path& path, const State& state, unsigned repeats)
   }
   const Digest saved = digest_of_all(state);
   std::vector<double> saves;
-  std::vector<double> loads;
+  std::array<std::vector<double>, 2> loads;
   for (unsigned repeat = 0; repeat < repeats; ++repeat) {
     if (repeat > 0) CKPT_TRY(posix_file_system().remove(path));
     CKPT_TRY(posix_file_system().sync_folder(folder_of(path)));
     saves.push_back(seconds_of([&] { save(path, tensors); }));
     load(path, tensors);  // the save went past the page cache, and this warms it
-    for (const std::span<std::byte> field : state.spans()) std::ranges::fill(field, std::byte{0});
-    loads.push_back(seconds_of([&] { load(path, tensors); }));
-    if (digest_of_all(state) != saved) return fail(Code::DigestMismatch, "what was loaded is not what was saved.");
+    for (std::size_t way = 0; way < loads.size(); ++way) {
+      for (const std::span<std::byte> field : state.spans()) std::ranges::fill(field, std::byte{0});
+      loads.at(way).push_back(seconds_of([&] { (way == 0 ? load_in_one_pass : load)(path, tensors); }));
+      if (digest_of_all(state) != saved) return fail(Code::DigestMismatch, "what was loaded is not what was saved.");
+    }
   }
-  return IoReport{std::filesystem::file_size(path), median(saves), median(loads)};
+  return IoReport{std::filesystem::file_size(path), median(saves), median(loads[0]), median(loads[1])};
 } catch (const Exception& failure) {
   return Failure(failure.error());
 }

@@ -11,8 +11,9 @@ namespace ckpt {
 // Medians of the repeats.
 struct IoReport {
   std::uint64_t file_bytes;
-  double save_s;  // until the file and its name are durable
-  double load_s;  // from a warm page cache into existing memory: one pass verifies, a second verifies and copies
+  double save_s;           // until the file and its name are durable
+  double load_s;           // from a warm page cache into existing memory, verified as it lands
+  double two_pass_load_s;  // the same after a pass that only verifies, so that a refusal changes nothing
 };
 
 // Works in a file of its own in `folder`, and removes it. Fails if what is loaded is not what was saved.

@@ -54,11 +54,12 @@ class BenchCommand final : public Command {
   [[nodiscard]] Result<int> io(std::uint64_t repeats) const {
     const IoReport report = CKPT_TRY(bench_io(words_[1], repeats));
     const double gigabytes = static_cast<double>(report.file_bytes) / 1e9;
-    print(json_ ? say(R"({{"save_s":{:.3f},"load_s":{:.3f},"bytes":{}}})", report.save_s, report.load_s,
-                      report.file_bytes)
-                : say("{}: durable save {:.2f} s ({:.2f} GB/s), verified load {:.2f} s ({:.2f} GB/s)",
+    print(json_ ? say(R"({{"save_s":{:.3f},"load_s":{:.3f},"two_pass_load_s":{:.3f},"bytes":{}}})", report.save_s,
+                      report.load_s, report.two_pass_load_s, report.file_bytes)
+                : say("{}: durable save {:.2f} s ({:.2f} GB/s), verified load {:.2f} s ({:.2f} GB/s), in two passes "
+                      "{:.2f} s",
                       human_bytes(report.file_bytes), report.save_s, gigabytes / report.save_s, report.load_s,
-                      gigabytes / report.load_s));
+                      gigabytes / report.load_s, report.two_pass_load_s));
     return 0;
   }
 

@@ -10,6 +10,7 @@ add_library(
   checkpoint.cpp
   config_file.cpp
   flags.cpp
+  inference.cpp
   inputs.cpp
   loop.cpp
   mpi.cpp

@@ -1,5 +1,9 @@
-// A tokenizer.json, then a zero byte and a text to encode with it; or one of llm.c's multiple-choice files.
+// A tokenizer.json, then a zero byte and a text to encode with it; or a byte that counts multiple-choice questions, and
+// their words.
+#include "format/foreign/llmc_header.h"
 #include "tests/fuzz/target.h"
+#include "trainer/data/dataset.h"
+#include "trainer/data/questions.h"
 #include "trainer/data/vocabulary.h"
 
 namespace ckpt::fuzz {
@@ -29,14 +33,26 @@ void try_tokenizer(std::string_view json, std::string_view text) {
   if (accepted(vocabulary->encode(text, {.threads = 1}, check))) require(is_utf8(text), "only UTF-8 is encoded");
 }
 
+void try_questions(unsigned char count, std::string_view words) {
+  const LlmcHeader header{kChoicesMagic, 1, count};
+  const Result<std::vector<Question>> questions =
+      parse_questions(std::string(reinterpret_cast<const char*>(header.data()), sizeof header).append(words));
+  if (!accepted(questions)) return;
+  for (const Question& question : *questions) {
+    require(!question.context.empty() && !question.endings.at(question.answer).empty(), "a question can be scored");
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> seeds() {
   const std::string text = '\0' + std::string("ab ab's  <s> é12 abab\n");
-  return {kAdded + (kModel + text), kSplits + (kModel + text)};
+  return {kAdded + (kModel + text), kSplits + (kModel + text),
+          "\1" + from_hex("ffff1600000001000200010007000100080001000900").value()};
 }
 
 void try_input(std::string_view input) {
+  if (!input.empty()) try_questions(input.front(), input.substr(1));
   const std::string_view json = input.substr(0, input.find('\0'));
   try_tokenizer(json, input.substr(std::min(input.size(), json.size() + 1)));
 }

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import compute_rows
+import generate_rows
 import io_rows
 from rows import Row, Settings
 
@@ -18,6 +19,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build"
 SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "steps": compute_rows.step_rows,
     "products": compute_rows.product_rows,
+    "generate": generate_rows.generate_rows,
     "io": io_rows.io_rows,
     "python": io_rows.python_rows,
 }

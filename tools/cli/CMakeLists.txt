@@ -7,7 +7,9 @@ add_executable(
   destination.cpp
   diff.cpp
   edit.cpp
+  eval.cpp
   fold.cpp
+  generate.cpp
   inspect.cpp
   latest.cpp
   layout.cpp

@@ -55,6 +55,8 @@ class Command {
 [[nodiscard]] std::unique_ptr<Command> convert_command();
 [[nodiscard]] std::unique_ptr<Command> diff_command();
 [[nodiscard]] std::unique_ptr<Command> edit_command();
+[[nodiscard]] std::unique_ptr<Command> eval_command();
+[[nodiscard]] std::unique_ptr<Command> generate_command();
 [[nodiscard]] std::unique_ptr<Command> inspect_command();
 [[nodiscard]] std::unique_ptr<Command> latest_command();
 [[nodiscard]] std::unique_ptr<Command> layout_command();

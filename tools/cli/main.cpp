@@ -61,6 +61,8 @@ Result<int> dispatch(int argc, char** argv) {
   std::vector<Entry> entries;
   for (const auto make : {
            train_command,
+           generate_command,
+           eval_command,
            tokenize_command,
            inspect_command,
            validate_command,

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "format/file/lookalike.h"
+#include "format/foreign/core/values.h"
 #include "format/foreign/llmc_header.h"
 #include "format/io/files.h"
 #include "trainer/data/dataset.h"
@@ -16,6 +17,9 @@ constexpr std::uint64_t kGpt2Vocab = 50257;
 constexpr std::array kTokenizerFiles{kTokenizerJson,          kTokenizerBin,
                                      "tokenizer_config.json", "special_tokens_map.json",
                                      "chat_template.jinja",   "generation_config.json"};
+
+// Forms that only travel with a model.
+constexpr std::array kUnreadFiles{"tokenizer.model", "merges.txt", "vocab.json", "added_tokens.json"};
 
 // The length at the start of a safetensors file may be a brace too, but it has zeros.
 bool looks_like_json(std::string_view start) {
@@ -60,6 +64,7 @@ Result<SideFiles> read_named(FileSystem& fs, const Path& path, const OpenOptions
 void replace_tokenizer(SideFiles& files, SideFiles named) {
   const char* main = named.contains(kTokenizerJson) ? kTokenizerJson : kTokenizerBin;
   const bool another = has_tokenizer(files) && !(files.contains(main) && files[main] == named[main]);
+  for (const char* name : kUnreadFiles) files.erase(name);
   for (const char* name : kTokenizerFiles) {
     if (another) files.erase(name);
     if (named.contains(name)) files[name] = std::move(named[name]);
@@ -80,14 +85,35 @@ Result<Vocabulary> usable_vocabulary(const SideFiles& files, const TokenizerRequ
   return vocabulary;
 }
 
+// The name of a tokenizer that the model has in a form that is not read; it shows that its tokens are not bytes.
+std::string unread_tokenizer(const Source& model, const SideFiles& files) {
+  for (const char* name : kUnreadFiles) {
+    if (files.contains(name)) return name;
+  }
+  const Value& metadata = model.catalog().manifest().metadata;
+  if (metadata["tokenizer.ggml.merges"].is_null() && metadata["tokenizer.ggml.scores"].is_null()) return "";
+  return say("GGUF's model {} with the pre-tokenizer {}",
+             foreign::text_of(metadata["tokenizer.ggml.model"]).value_or(""),
+             foreign::text_of(metadata["tokenizer.ggml.pre"]).value_or("default"));
+}
+
 Status do_without(const TokenizerRequest& request, TokenizerChoice& choice) {
+  const std::string unread = request.model != nullptr ? unread_tokenizer(*request.model, choice.files) : "";
+  if (request.reads_text && !unread.empty()) {
+    return at(request.model->path(),
+              fail(Code::Unsupported,
+                   "its tokenizer, {}, is not implemented. Give a byte-level tokenizer.json with --tokenizer, or use "
+                   "token shards.",
+                   unread));
+  }
   if (choice.vocab == 0) choice.vocab = request.likely_bytes ? kByteVocab : kGpt2Vocab;
   if (request.reads_text && choice.vocab < kByteVocab) {
     return fail(Code::BadUsage,
                 "without a --tokenizer text is read as bytes, which needs a vocabulary of {}; the model's is {}.",
                 kByteVocab, choice.vocab);
   }
-  const bool bytes = request.likely_bytes && choice.vocab >= kByteVocab && !has_tokenizer(choice.files);
+  const bool bytes =
+      request.likely_bytes && choice.vocab >= kByteVocab && !has_tokenizer(choice.files) && unread.empty();
   choice.vocabulary = bytes ? Vocabulary::bytes() : Vocabulary::numbers(choice.vocab);
   if (request.reads_text && request.model != nullptr && choice.vocab > kByteVocab) {
     choice.warning =

@@ -157,12 +157,26 @@ def test_a_large_model_is_never_trained_on_bytes_in_silence(tmp_path, texts):
     assert "--tokenizer" in events(tuned, "warning")[0]["message"]
 
 
-def test_a_model_whose_tokenizer_is_not_implemented_trains_on_shards_only(tmp_path, texts):
-    train(tmp_path / "base", *TINY, "--train", texts[0], "--steps", 0)
-    folder = tmp_path / "folder"
-    ckpt("convert", tmp_path / "base", folder, "--to", "hf", "--allow-lossy")
+@pytest.fixture
+def folder(tmp_path, texts):
+    """A Hugging Face folder without a tokenizer."""
+    train(tmp_path / "base", *TINY, "--train", texts[0], "--vocab", END + 1, "--steps", 0)
+    ckpt("convert", tmp_path / "base", tmp_path / "folder", "--to", "hf", "--allow-lossy")
+    return tmp_path / "folder"
+
+
+def test_a_model_whose_tokenizer_is_not_implemented_trains_on_shards_only(tmp_path, texts, folder):
     tokenizer = write_json(folder / "tokenizer.json", small_tokenizer(normalizer={"type": "NFKC"}))
     assert "NFKC" in train(tmp_path / "run", "--init", folder, "--train", texts[0], code=1).stderr
     shard = write_shard(tmp_path / "shard.bin", [1] * 300)
     assert "NFKC" in train(tmp_path / "run", "--init", folder, "--train", shard, "--steps", 1).stderr
     assert cat(tmp_path / "run", "tokenizer.json") == tokenizer.read_bytes()
+
+
+def test_a_tokenizer_in_an_older_form_is_refused_until_one_is_named(tmp_path, tokenizer, texts, folder):
+    (folder / "merges.txt").write_text("\n".join(MERGES))
+    flags = ["--init", folder, "--train", texts[0], "--batch", 2]
+    assert "merges.txt" in train(tmp_path / "run", *flags, code=1).stderr
+    for out, total in (("whole", 2), ("run", 1), ("run", 2)):
+        train(tmp_path / out, *flags, "--tokenizer", tokenizer, "--steps", total)
+    assert_same_end(tmp_path / "run", tmp_path / "whole")

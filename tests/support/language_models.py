@@ -36,7 +36,9 @@ def logits(model, tokens=TOKENS, seq=SEQ):
 
 
 def loss(model, tokens=TOKENS, seq=SEQ):
-    return torch.nn.functional.cross_entropy(logits(model, tokens, seq).flatten(0, 1), torch.tensor(tokens[1:]))
+    """In f64, since PyTorch's f32 sum over a large vocabulary would be the largest error in a comparison."""
+    rows = logits(model, tokens, seq).flatten(0, 1).double()
+    return torch.nn.functional.cross_entropy(rows, torch.tensor(tokens[1:]))
 
 
 def start(run, *flags, steps=0, **options):

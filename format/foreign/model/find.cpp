@@ -82,7 +82,7 @@ class Finder {
   // transformers saves a model with the prefix of its body if it has a head, and without if not.
   [[nodiscard]] std::string stored_name(const std::string& name) const {
     if (follows(Convention::gguf)) return gguf_name(model_.config.arch, name);
-    const std::string other = is_llama() ? name.substr(name.find('.') + 1) : dotted("transformer", name);
+    std::string other = is_llama() ? name.substr(name.find('.') + 1) : dotted("transformer", name);
     if (!catalog_.find(name) && name != kHeadName && catalog_.find(other)) return other;
     // Of two tied names a file may have kept either.
     const bool head_instead = model_.config.tied && name == table_name() && !catalog_.find(name);

@@ -102,5 +102,11 @@ TEST_CASE("a new model has GPT-2's starting values") {
   }
 }
 
+TEST_CASE("metadata with five sizes alone describes the plain GPT-2") {
+  const Value five = Value::Map{{"arch", "gpt2"},  {"layers", 12},    {"heads", 12},
+                                {"channels", 768}, {"context", 1024}, {"vocab", 50257}};
+  CHECK(config_from(five).value() == kGpt2Small);
+}
+
 }  // namespace
 }  // namespace ckpt::testing

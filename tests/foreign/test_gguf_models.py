@@ -202,3 +202,21 @@ def test_with_another_vocabulary_the_model_comes_without_a_tokenizer(tmp_path, k
 def test_a_vocabulary_with_a_token_twice_is_refused(tmp_path):
     path, _, _ = gguf_with_vocabulary(tmp_path, "gpt-2", change=lambda tokens: [*tokens[:9], tokens[2], *tokens[10:]])
     assert "token 9 of tokenizer.ggml.tokens" in refusal(path)
+
+
+@pytest.mark.parametrize("pre", WORDS)
+def test_generate_and_eval_read_text_by_the_files_own_vocabulary(tmp_path, pre):
+    path, model, original = gguf_with_vocabulary(tmp_path, pre)
+    tokens = original.encode(TEXT).ids
+    result = json.loads(ckpt("generate", path, "--prompt", TEXT, "--tokens", 1, "--json").stdout)
+    assert result["prompt_tokens"] == [0] * (pre == "llama-bpe") + tokens
+    (tmp_path / "text.txt").write_text(TEXT)
+    flags = ["--val", tmp_path / "text.txt", "--batch", 1, "--seq", 8, "--val-batches", 1, "--json"]
+    first = torch.tensor([tokens[:9]])
+    expected = model(first, labels=first).loss.item()
+    assert json.loads(ckpt("eval", path, *flags).stdout)["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_prompt_for_another_vocabulary_is_refused_by_name(tmp_path):
+    path, _, _ = gguf_with_vocabulary(tmp_path, "tekken")
+    assert "tekken" in ckpt("generate", path, "--prompt", "the", code=1).stderr

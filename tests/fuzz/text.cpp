@@ -14,12 +14,9 @@ constexpr const char* kModel = R"("model":{"type":"BPE","ignore_merges":true,"un
 constexpr const char* kAdded = R"({"pre_tokenizer":{"type":"ByteLevel","add_prefix_space":true},"added_tokens":[
 {"id":5,"content":"<s>","lstrip":true,"rstrip":true},{"id":3,"content":"ab","single_word":true,"normalized":true}],
 "post_processor":{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}}],"special_tokens":{"s":{"ids":[5]}}},)";
-constexpr const char* kSplits = R"({"pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Digits"},
-{"type":"Split","behavior":"Isolated","pattern":{"Regex":"(?i:'s)|[^\\r\\p{L}]?\\p{L}{1,3}|\\s+(?!\\S)"
-}
-},
-{"type":"ByteLevel","use_regex":false}]
-},)";
+constexpr const char* kSplits = R"json({"pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Digits"},
+{"type":"Split","behavior":"Isolated","pattern":{"Regex":"(?i:'s)|[^\\r\\p{L}]?\\p{L}{1,3}|\\s+(?!\\S)"}},
+{"type":"ByteLevel","use_regex":false}]},)json";
 
 void try_tokenizer(std::string_view json, std::string_view text) {
   const Result<Vocabulary> vocabulary = Vocabulary::from_files({{kTokenizerJson, std::string(json)}});

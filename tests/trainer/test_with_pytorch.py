@@ -16,7 +16,8 @@ class Model:
     def __init__(self, path):
         with ckpt.open(path) as file:
             self.config = file.metadata["model"]
-            self.w = {name: torch.tensor(file[name], dtype=torch.float64) for name in file}
+            names = {file.info(name).name for name in file}  # without aliases
+            self.w = {name: torch.tensor(file[name], dtype=torch.float64) for name in names}
         self.training = True
 
     def norm(self, x, name):
@@ -95,7 +96,7 @@ def test_training_tracks_pytorch(text, tmp_path, kind):
 
     model, data = Model(step_file(tmp_path, 0)), text.read_bytes()
     with ckpt.open(tmp_path) as file:
-        trained = {name for name in file if file.info(name).role == "trainable"}
+        trained = {name for name in model.w if file.info(name).role == "trainable"}
     weights = {name: model.w[name].requires_grad_() for name in sorted(trained)}
     groups = [
         {"params": [w for w in weights.values() if w.dim() == rank], "weight_decay": 0.3 * (rank - 1)}
@@ -117,7 +118,7 @@ def test_training_tracks_pytorch(text, tmp_path, kind):
     model.training = False
     assert log(tmp_path)[-1]["val_loss"] == pytest.approx(model.loss(data, 0).item(), abs=1e-5)
     with ckpt.open(tmp_path) as file:
-        for name in file:
+        for name in model.w:
             torch.testing.assert_close(torch.tensor(file[name]).double(), model.w[name], rtol=1e-4, atol=1e-5)
         for name, weight in weights.items():
             first = torch.tensor(file.moments(name)[0]).double()

@@ -36,16 +36,17 @@ def reciter(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reciter")
     (folder / "text.txt").write_text((VERSE + "<|endoftext|>") * 100)
     tokenizer = write_json(folder / "tokenizer.json", small_tokenizer())
-    train(folder / "run", *TINY, "--train", folder / "text.txt", "--tokenizer", tokenizer, "--steps", 80, "--lr", 3e-3)
+    flags = ["--tokenizer", tokenizer, "--steps", 80, "--lr", 3e-3, "--threads", 1]
+    train(folder / "run", *TINY, "--train", folder / "text.txt", *flags)
     return folder / "run"
 
 
 def generate(path, *flags):
-    return json.loads(ckpt("generate", path, "--json", *flags).stdout)
+    return json.loads(ckpt("generate", path, "--json", "--threads", 1, *flags).stdout)
 
 
 def evaluate(path, *flags):
-    return json.loads(ckpt("eval", path, "--json", *flags).stdout)
+    return json.loads(ckpt("eval", path, "--json", "--threads", 1, *flags).stdout)
 
 
 def test_text_goes_on_from_the_prompt_to_its_end(reciter):

@@ -20,7 +20,7 @@ QUESTIONS = [("She poured the tea into", [" a cup.", " the very old and rather d
 
 
 def ours(*arguments):
-    return json.loads(ckpt(*arguments, "--json").stdout)
+    return json.loads(ckpt(*arguments, "--json", "--threads", 1).stdout)
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])

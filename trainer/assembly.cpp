@@ -94,8 +94,7 @@ Status load_weights(const SharedRun& shared, const Settings& settings, const Sta
 
 // Where the run stands, given the data that it has now.
 Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, const Digest& data, Loader& loader) {
-  const std::uint64_t skip = settings.flags.skip_batches;
-  if (!settings.goes_on()) return Progress{.batches = skip, .data = data};
+  if (!settings.goes_on()) return Progress{.data = data};
   const Catalog& catalog = settings.source->catalog();
   Progress progress = stored_progress(catalog.manifest());
   if (settings.start == Start::resume && !progress.data) {
@@ -120,10 +119,6 @@ Result<Progress> place_in_data(const TrainRequest& request, Settings& settings, 
         {"changed", progress.step, "The data or its division into batches is new, so it is read from its beginning."});
     progress.batches = 0;
   }
-  if (skip < progress.skipped) {
-    return fail(Code::BadUsage, "--skip-batches is the total, and this run has skipped {} already.", progress.skipped);
-  }
-  progress.batches += skip - progress.skipped;
   if (has_other_recipe(catalog)) {
     settings.events.push_back({"changed", progress.step,
                                "The checkpoint's optimizer had other options for some parameters. From here on all "

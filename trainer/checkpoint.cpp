@@ -31,7 +31,7 @@ FlagValues group_flags(const Group& group) {
 }
 
 // The guarded flags that neither the optimizer's groups nor the loader hold.
-constexpr std::array kRecipeFlags{"accumulate", "warmup", "schedule", "horizon", "min-lr", "clip", "skip-batches"};
+constexpr std::array kRecipeFlags{"accumulate", "warmup", "schedule", "horizon", "min-lr", "clip"};
 
 }  // namespace
 
@@ -47,9 +47,13 @@ Manifest trainer_manifest(const Plan& plan, const ModelConfig& config, const Tra
     groups[decays(storage) ? 0 : 1].members.push_back({storage.name});
   }
   manifest.optimizers.push_back({"optimizer", "AdamW", std::move(groups)});
-  const Value::Map loader{{"batch", flags.batch},         {"seq", flags.seq},
-                          {"shuffle", !flags.no_shuffle}, {"seed", kShuffleSeed},
-                          {"batches", progress.batches},  {"data", digest_text(progress.data.value())}};
+  const Value::Map loader{{"batch", flags.batch},
+                          {"seq", flags.seq},
+                          {"shuffle", !flags.no_shuffle},
+                          {"seed", kShuffleSeed},
+                          {"batches", progress.batches},
+                          {"skipped", progress.skipped},
+                          {"data", digest_text(progress.data.value())}};
   Value::Map recipe;
   for (const char* name : kRecipeFlags) recipe.push_back({name, flag_value(*find_flag(name), flags)});
   const Value::Map trainer{{"recipe", recipe}, {"loader", loader}, {"sampler", progress.sampler}};
@@ -62,7 +66,7 @@ Progress stored_progress(const Manifest& manifest) {
   const auto* data = trainer["loader"]["data"].as<std::string>();
   return {.step = manifest.step.value_or(0),
           .batches = trainer["loader"]["batches"].count().value_or(0),
-          .skipped = trainer["recipe"]["skip-batches"].count().value_or(0),
+          .skipped = trainer["loader"]["skipped"].count().value_or(0),
           .sampler = trainer["sampler"].count().value_or(kSamplerSeed),
           .data = data != nullptr ? parse_digest(*data) : std::nullopt};
 }
@@ -99,6 +103,7 @@ FlagValues stored_flags(const Manifest& manifest) {
   for (const char* name : {"batch", "seq"}) {
     if (!loader[name].is_null()) values[name] = loader[name];
   }
+  if (!loader["skipped"].is_null()) values["skip-batches"] = loader["skipped"];
   if (const bool* shuffle = loader["shuffle"].as<bool>()) values["no-shuffle"] = !*shuffle;
   if (const Value& llmc = manifest.metadata["loader"]; llmc["sample_index"].count()) {
     values["no-shuffle"] = llmc["sample_order"].is_null();

@@ -16,7 +16,7 @@ struct Progress {
   std::uint64_t step = 0;
   std::vector<std::uint64_t> storage_steps;  // by storage: the updates that its moments have seen
   std::uint64_t batches = 0;                 // the loader's position
-  std::uint64_t skipped = 0;  // how many of those batches the checkpoint that it came from had passed over
+  std::uint64_t skipped = 0;                 // those of them that --skip-batches has passed over
   std::uint64_t sampler = kSamplerSeed;
   std::optional<Digest> data;  // the training data's fingerprint; a checkpoint from elsewhere has none
 };

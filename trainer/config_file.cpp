@@ -1,7 +1,6 @@
 #include "trainer/config_file.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "format/json.h"
 
@@ -73,6 +72,10 @@ Result<std::vector<ConfigEntry>> parse_lines(std::string_view text) {
     const std::string_view line = trimmed(text.substr(0, end));
     text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
     if (line.empty() || line.starts_with('#')) continue;
+    if (line.starts_with('{') || line.starts_with("```")) {
+      return fail(Code::BadUsage, "line {}: JSON must stand alone in its file, with no comment or fence around it.",
+                  number);
+    }
     const std::size_t split = std::min(line.find_first_of(" \t=:"), line.size());
     std::string_view rest = trimmed(line.substr(split));
     const bool assigns = rest.starts_with('=') || rest.starts_with(':');

@@ -14,13 +14,15 @@ namespace {
 using F = TrainFlags;
 using Patterns = std::vector<std::string>;
 
+constexpr std::uint64_t kMostSkipped = 1 << 26;  // about a second of seeking
+
 // clang-format off
 const auto kFlags = std::to_array<Flag>({
     {"train", &F::train, OnChange::recorded, "GLOB", "Data", "Training data: text or llm.c token shards"},
     {"val", &F::val, OnChange::recorded, "GLOB", "Data", "Validation data"},
     {"tokenizer", &F::tokenizer, OnChange::recorded, "PATH", "Data", "A tokenizer.json, or a model that has one; by default that of --init, else text is bytes"},
     {"no-shuffle", &F::no_shuffle, OnChange::guarded, "", "Data", "Take the batches in the order of the files"},
-    {"skip-batches", &F::skip_batches, OnChange::guarded, "N", "Data", "Batches to pass over, in total: a resume skips those that it has not yet", 0, 1 << 26},
+    {"skip-batches", &F::skip_batches, OnChange::recorded, "N", "Data", "Batches to pass over, in total: a resume skips those that it has not yet", 0, kMostSkipped},
     {"init", &F::init, OnChange::ignored, "PATH", "Model", "Start from these weights, and train them all"},
     {"continue-from", &F::continue_from, OnChange::ignored, "PATH", "Model", "Take its roles, moments, step and data position too"},
     {"freeze", &F::freeze, OnChange::refused, "NAMES", "Model", "Weights not to train, as a pattern such as 'h.[0-5].*'"},
@@ -29,7 +31,7 @@ const auto kFlags = std::to_array<Flag>({
     {"heads", &F::heads, OnChange::refused, "N", "Model", "Attention heads", 1},
     {"channels", &F::channels, OnChange::refused, "N", "Model", "Width; a multiple of the heads", 1},
     {"context", &F::context, OnChange::refused, "N", "Model", "Positions; by default --seq", 1},
-    {"vocab", &F::vocab, OnChange::refused, "N", "Model", "Tokens; by default 257 for text, else the tokenizer's, else 50257", 1},
+    {"vocab", &F::vocab, OnChange::refused, "N", "Model", "Tokens; by default the tokenizer's, else 257 for text, else 50257", 1},
     {"hidden", &F::hidden, OnChange::refused, "N", "Model", "Width of the MLP; by default 4 x the channels, for Llama about 8/3 x", 1},
     {"kv-heads", &F::kv_heads, OnChange::refused, "N", "Model", "Llama's key and value heads; by default --heads", 1},
     {"rope-theta", &F::rope_theta, OnChange::refused, "X", "Model", "Base of Llama's rotary positions; by default 10000"},
@@ -62,6 +64,7 @@ const auto kFlags = std::to_array<Flag>({
     {"threads", &F::threads, OnChange::recorded, "N", "Machine", "Threads; by default all. They change no result", 0, kMaxThreads},
     {"save-buffer", &F::save_buffer, OnChange::recorded, "SIZE", "Machine", "Memory for a background save, as 512M; by default 2/3 of the state"},
     {"changed-for-step", &F::changed_for_step, OnChange::ignored, "N", "", ""},
+    {"skips", &F::skips, OnChange::ignored, "SKIP", "", ""},
 });
 // clang-format on
 
@@ -93,6 +96,7 @@ struct Setter {
     if (flag.most == 1 && !(number && *number >= 0 && *number < 1)) return "a number from 0 to below 1";
     if (!number || !std::isfinite(*number) || *number < 0) return "a finite number that is not negative";
     if (member == &F::eps && static_cast<float>(*number) == 0) return "a number above 0";
+    if (member == &F::rope_theta && *number < 1) return "a number from 1 on";
     flags.*member = *number;
     return "";
   }
@@ -124,6 +128,7 @@ struct Setter {
     for (const Value& pattern : value.as<Value::List>() != nullptr ? *value.as<Value::List>() : Value::List{value}) {
       const auto* text = pattern.as<std::string>();
       if (text == nullptr || text->empty()) return "a name or a pattern";
+      if (member == &F::skips && !parse_skip(*text)) return "an update and a total, as \"21:1\"";
       (flags.*member).push_back(*text);
     }
     return "";
@@ -244,6 +249,14 @@ std::optional<std::uint64_t> parse_size(std::string_view text) {
   const double bytes = *number * std::pow(binary ? 1024 : 1000, power);
   if (!(bytes >= 0 && bytes < 0x1p63)) return std::nullopt;
   return static_cast<std::uint64_t>(bytes);
+}
+
+std::optional<Skip> parse_skip(std::string_view text) {
+  const std::size_t colon = text.find(':');
+  const std::optional<std::uint64_t> update = parse_count(text.substr(0, colon));
+  const std::optional<std::uint64_t> total = parse_count(text.substr(colon + 1));
+  if (colon == std::string_view::npos || !update || !total || *total > kMostSkipped) return std::nullopt;
+  return Skip{*update, *total};
 }
 
 std::optional<Interval> parse_interval(std::string_view text) {

@@ -33,6 +33,7 @@ struct TrainFlags {
   std::uint64_t keep = 0, threads = 0;
   bool keep_best = false, recompute = false;
   std::uint64_t changed_for_step = 0;  // the first update after the last change that was allowed
+  std::vector<std::string> skips;      // where --skip-batches rose, in order, each as "UPDATE:TOTAL"
 };
 
 // What becomes of a flag that is given with another value when the run already has steps.
@@ -84,6 +85,12 @@ struct Interval {
   double seconds = 0;
 };
 [[nodiscard]] std::optional<Interval> parse_interval(std::string_view text);
+
+// From this update on, the run has passed over `total` batches.
+struct Skip {
+  std::uint64_t update, total;
+};
+[[nodiscard]] std::optional<Skip> parse_skip(std::string_view text);
 
 [[nodiscard]] inline bool is_due(std::uint64_t step, std::uint64_t interval) {
   return interval != 0 && step % interval == 0;

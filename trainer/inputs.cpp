@@ -7,10 +7,6 @@
 namespace ckpt {
 namespace {
 
-std::uint64_t first_step(const Settings& settings) {
-  return settings.goes_on() ? settings.source->catalog().manifest().step.value_or(0) : 0;
-}
-
 // A resume takes the tokenizer from its checkpoint, so the file need not outlive the first save.
 std::string tokenizer_to_read(FileSystem& fs, const TrainRequest& request, Settings& settings) {
   const std::string& path = settings.flags.tokenizer;
@@ -19,7 +15,7 @@ std::string tokenizer_to_read(FileSystem& fs, const TrainRequest& request, Setti
   if (!catalog.find(kTokenizerJson) && !catalog.find(kTokenizerBin)) return path;
   if (!request.given.contains("tokenizer")) return "";
   if (fs.entry(path) != Entry::none) return path;
-  settings.events.push_back({"ignored", first_step(settings),
+  settings.events.push_back({"ignored", settings.first_step(),
                              say("--tokenizer is ignored, since {} does not exist. The run has its own.", path)});
   return "";
 }
@@ -39,7 +35,7 @@ Result<Inputs> open_inputs(FileSystem& fs, const TrainRequest& request, Settings
                                 .likely_bytes = inputs.train.is_text()};
   TokenizerChoice choice = CKPT_TRY(choose_tokenizer(fs, wanted, {check_health, work}));
   if (!choice.warning.empty() && settings.start != Start::resume) {
-    settings.events.push_back({"warning", first_step(settings), choice.warning});
+    settings.events.push_back({"warning", settings.first_step(), choice.warning});
   }
   flags.vocab = choice.vocab;
   inputs.files = std::move(choice.files);

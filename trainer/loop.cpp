@@ -82,8 +82,9 @@ class Loop {
 
   Status update() {
     const TrainFlags& flags = t_.flags;
+    const std::uint64_t skip = skipped_by(flags, step() + 1, t_.progress.skipped) - t_.progress.skipped;
     const float loss = CKPT_TRY(mean_loss(
-        t_.train, t_.progress.batches, flags.accumulate,
+        t_.train, t_.progress.batches + skip, flags.accumulate,
         [&](const Batch& batch) { return t_.model.loss_and_gradients(batch.inputs, batch.targets); },
         [&](std::uint64_t first) { optimizer_.add_gradients(first); }));
     const auto norm = static_cast<float>(optimizer_.norm() / static_cast<double>(flags.accumulate));
@@ -93,6 +94,8 @@ class Loop {
     const double clipped = flags.clip > 0 ? std::min(1.0, flags.clip / (norm + 1e-6)) : 1;
     const double rate = rate_of(flags, step() + 1);
     saves_.release();
+    t_.progress.skipped += skip;
+    t_.progress.batches += skip + flags.accumulate;
     apply(rate, clipped / static_cast<double>(flags.accumulate));
 
     const Clock::time_point now = Clock::now();
@@ -107,7 +110,6 @@ class Loop {
     const TrainFlags& flags = t_.flags;
     Progress& progress = t_.progress;
     ++progress.step;
-    progress.batches += flags.accumulate;
     for (std::uint64_t& steps : progress.storage_steps) ++steps;
     optimizer_.apply([&](std::size_t storage) {
       const double decay = decays(t_.state.plan()[storage]) ? flags.weight_decay : 0;

@@ -1,4 +1,4 @@
-// The learning rate of each update.
+// What the flags make of each update.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +20,14 @@ namespace ckpt {
     fallen = std::min(sine * sine, 1.0);
   }
   return flags.lr - (flags.lr - flags.min_lr) * fallen;
+}
+
+// The batches that the run has passed over by the time of this update, given those that it had before.
+[[nodiscard]] inline std::uint64_t skipped_by(const TrainFlags& flags, std::uint64_t update, std::uint64_t before) {
+  for (const std::string& text : flags.skips) {
+    if (const Skip skip = parse_skip(text).value(); skip.update <= update) before = std::max(before, skip.total);
+  }
+  return before;
 }
 
 }  // namespace ckpt

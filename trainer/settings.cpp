@@ -15,6 +15,10 @@ FlagValues layered(FlagValues over, const FlagValues& under) {
   return over;
 }
 
+bool agree_on(std::string_view name, const FlagValues& a, const FlagValues& b) {
+  return a.contains(name) && b.contains(name) && a.find(name)->second == b.find(name)->second;
+}
+
 // Those that run.json shows of any model.
 FlagValues size_flags(const ModelConfig& config) {
   return {{"arch", kArchNames.at(static_cast<std::size_t>(config.arch))},
@@ -34,15 +38,16 @@ FlagValues finer_flags(const ModelConfig& config) {
           {"norm-groups", config.norm_groups}};
 }
 
-// Opens what a run without steps starts from. A way to start that is given replaces the one in run.json.
-Status open_start(FileSystem& fs, const FlagValues& given, FlagValues& stored, const OpenOptions& options,
-                  Settings& settings) {
+// Opens what a run without steps starts from.
+Status open_start(FileSystem& fs, const FlagValues& given, const FlagValues& run_json, FlagValues& stored,
+                  const OpenOptions& options, Settings& settings) {
   if (given.contains("init") && given.contains("continue-from")) {
     return fail(Code::BadUsage, "give --init, for the weights alone, or --continue-from, but not both.");
   }
-  if (given.contains("init") || given.contains("continue-from")) {
-    stored.erase("init");
-    stored.erase("continue-from");
+  // What an earlier attempt has filled in for itself does not bind this one.
+  drop_superseded(given, stored);
+  if (given.contains("continue-from") && !agree_on("continue-from", given, run_json)) {
+    std::erase_if(stored, [](const auto& entry) { return find_flag(entry.first)->on_change == OnChange::guarded; });
   }
   TrainFlags flags;
   CKPT_TRY(apply_flags(layered(given, stored), flags));
@@ -76,16 +81,12 @@ Status review_changes(const TrainRequest& request, const FlagValues& run_json, S
   // A change that was allowed stays so until a step has been saved with it.
   const std::uint64_t next_step = manifest.step.value_or(0) + 1;
   const bool pending = settings.flags.changed_for_step == next_step;
-  // To ask for more skipping is deliberate in itself.
-  const Flag* const skip = find_flag("skip-batches");
-  const bool skips_more =
-      request.given.contains(skip->name) && settings.flags.skip_batches != stored_progress(manifest).skipped;
   const auto allowed = [&](const Flag& flag) {
     const auto stored = run_json.find(flag.name);
-    return request.allow_change || (&flag == skip && skips_more) ||
-           (pending && stored != run_json.end() && stored->second == flag_value(flag, settings.flags));
+    const Value written = stored != run_json.end() ? stored->second : flag_value(flag, TrainFlags());
+    return request.allow_change || (pending && written == flag_value(flag, settings.flags));
   };
-  if (request.allow_change || skips_more) settings.flags.changed_for_step = next_step;
+  if (request.allow_change) settings.flags.changed_for_step = next_step;
   std::string refused;
   for (const Flag& flag : all_flags()) {
     if (std::string_view(flag.name) == "train") settings.data_may_change = allowed(flag);
@@ -135,8 +136,7 @@ Status fill_horizon(const FlagValues& given, Settings& settings) {
   if (flags.horizon == 0) flags.horizon = flags.steps;
   if (flags.min_lr > flags.lr) return fail(Code::BadUsage, "--min-lr {} is above --lr {}.", flags.min_lr, flags.lr);
   if (flags.steps > flags.horizon) {
-    settings.events.push_back({"warning",
-                               settings.goes_on() ? settings.source->catalog().manifest().step.value_or(0) : 0,
+    settings.events.push_back({"warning", settings.first_step(),
                                say("The schedule ends at step {}, and after it the rate stays {}. To stretch it, give "
                                    "--horizon {} --allow-change.",
                                    flags.horizon, flags.min_lr, flags.steps)});
@@ -144,7 +144,34 @@ Status fill_horizon(const FlagValues& given, Settings& settings) {
   return {};
 }
 
+// A new total takes effect at the next update. Those before keep their places, so that a run that has gone back skips
+// the same batches again.
+Status place_skip(Settings& settings) {
+  TrainFlags& flags = settings.flags;
+  if (!flags.skips.empty() && flags.skip_batches == parse_skip(flags.skips.back()).value().total) return {};
+  const std::uint64_t done = settings.goes_on() ? stored_progress(settings.source->catalog().manifest()).skipped : 0;
+  if (flags.skip_batches < done) {
+    return fail(Code::BadUsage, "--skip-batches is the total, and this run has skipped {} already.", done);
+  }
+  std::erase_if(flags.skips,
+                [&](const std::string& text) { return parse_skip(text).value().update > settings.first_step(); });
+  if (flags.skip_batches > done)
+    flags.skips.push_back(fmt::format("{}:{}", settings.first_step() + 1, flags.skip_batches));
+  return {};
+}
+
 }  // namespace
+
+void drop_superseded(const FlagValues& given, FlagValues& older) {
+  if (given.contains("init") || given.contains("continue-from")) {
+    older.erase("init");
+    older.erase("continue-from");
+  }
+  const bool constant = given.contains("schedule") && given.at("schedule") == "constant";
+  const bool from_steps = older.contains("horizon") && older.contains("steps") && older["horizon"] == older["steps"];
+  if (constant || (from_steps && given.contains("steps"))) older.erase("horizon");
+  if (constant) older.erase("min-lr");
+}
 
 ModelConfig config_of(const TrainFlags& flags) {
   const bool llama = flags.arch == "llama";
@@ -179,7 +206,7 @@ Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagV
            say("--{} is ignored, since the folder holds a run. To start from it, use another --out.", flag.name)});
     }
   } else {
-    CKPT_TRY(open_start(fs, given, stored, options, settings));
+    CKPT_TRY(open_start(fs, given, run_json, stored, options, settings));
   }
 
   FlagValues values = layered(given, stored);
@@ -194,7 +221,8 @@ Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagV
   CKPT_TRY(apply_flags(values, settings.flags));
   CKPT_TRY(fill_sizes(settings.flags));
   CKPT_TRY(fill_horizon(given, settings));
-  settings.names_other_frozen = given.contains("freeze") && given["freeze"] != stored["freeze"];
+  CKPT_TRY(place_skip(settings));
+  settings.names_other_frozen = given.contains("freeze") && !agree_on("freeze", given, stored);
   if (settings.goes_on()) CKPT_TRY(review_changes(request, run_json, settings));
   return settings;
 }

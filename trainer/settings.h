@@ -33,11 +33,18 @@ struct Settings {
   bool same_order = true;           // whether the checkpoint's data position still means the same batches
 
   [[nodiscard]] bool goes_on() const { return start == Start::continuation || start == Start::resume; }
+  [[nodiscard]] std::uint64_t first_step() const {
+    return goes_on() ? source->catalog().manifest().step.value_or(0) : 0;
+  }
 };
 
 // `step` is the run's newest usable step, if it has one, and must outlive the result.
 [[nodiscard]] Result<Settings> settle(FileSystem& fs, const TrainRequest& request, const FlagValues& run_json,
                                       const Source* step, const OpenOptions& options);
+
+// Removes from a whole set of older flags what the given ones make void without naming it: another way to start, or a
+// horizon that followed from other steps.
+void drop_superseded(const FlagValues& given, FlagValues& older);
 
 // The model of a run from a seed. It has yet to pass check_config.
 [[nodiscard]] ModelConfig config_of(const TrainFlags& flags);

@@ -48,7 +48,13 @@ Status check_alike(const Training& training) {
   const Manifest manifest = trainer_manifest(training.state.plan(), training.config, flags, training.progress);
   const std::string mine = encode_flags(flags) + encode_manifest(manifest) + (training.val ? "validates" : "") +
                            (isa_name() == "baseline" ? "unfused" : "");
-  const std::string digest = digest_text(digest_of(bytes_of(mine)));
+  Hasher hasher;
+  hasher.add(bytes_of(mine));
+  // Of a step that is resumed, the ranks have compared the root.
+  for (std::size_t storage = 0; !training.resumed && storage < training.state.plan().size(); ++storage) {
+    hasher.add(training.state.bytes(storage));
+  }
+  const std::string digest = digest_text(hasher.digest());
   if (announce(training.ranks(), digest) == digest) return {};
   return fail(Code::BadUsage,
               "the flags, the model or the training data are not those of rank 0, or just one of the two has AVX2.");

@@ -37,18 +37,20 @@ std::optional<Encoding> encoding_of(DType dtype) {
   }
 }
 
-// Whether any element is special or, with `negative_mask` equal to `signs`, below zero. It tests a word of elements at
+// Whether any element is special or, with `negative_mask` equal to `signs`, has a sign. It tests a word of elements at
 // a time: adding `bias` to a magnitude carries into its sign bit exactly when it is special, and never further.
 CKPT_ALSO_FOR_AVX2 bool any_suspect(const std::byte* bytes, std::size_t words, std::uint64_t signs, std::uint64_t bias,
                                     std::uint64_t negative_mask) {
-  std::uint64_t found = 0;
+  std::uint64_t special = 0;
+  std::uint64_t set = 0;
+#pragma GCC unroll 4
   for (std::size_t index = 0; index < words; ++index) {
     std::uint64_t word = 0;
     std::memcpy(&word, bytes + index * sizeof word, sizeof word);
-    const std::uint64_t magnitudes = word & ~signs;
-    found |= (magnitudes + bias) | (word & negative_mask & (magnitudes + ~signs));
+    special |= (word & ~signs) + bias;
+    set |= word;
   }
-  return (found & signs) != 0;
+  return ((special & signs) | (set & negative_mask)) != 0;
 }
 
 enum class Trouble { infinity, negative, nan };

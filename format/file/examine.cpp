@@ -3,6 +3,8 @@
 #include <map>
 #include <mutex>
 
+#include "format/file/piece_buffer.h"
+
 namespace ckpt {
 namespace {
 
@@ -66,8 +68,8 @@ Result<Examination> examine(const Source& source, const HealthCheck& check, cons
     const FieldKind kind = check_moments ? catalog.field(piece.field).kind : FieldKind::data;
     const bool sound = kind != FieldKind::second_moment && is_sound(piece, bytes);
     if (kind != FieldKind::first_moment) return Status();
-    thread_local std::vector<std::byte> buffer(kPieceBytes);
-    const std::span<std::byte> second = std::span(buffer).first(piece.bytes);
+    thread_local PieceBuffer buffer;
+    const std::span<std::byte> second = buffer.take(piece.bytes);
     const Piece twin = catalog.piece(catalog.first_piece(piece.field + 1) + piece.start / kPieceBytes);
     if (is_sound(twin, second) && sound) passes(piece, check_moments(piece, bytes, second));
     return Status();

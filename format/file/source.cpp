@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "format/file/piece_buffer.h"
+
 namespace ckpt {
 namespace {
 
@@ -55,14 +57,14 @@ Status stream_field(const Source& source, std::size_t field, std::uint64_t start
     return Failure(catalog.about_field(field, fail(Code::PlanMismatch, "{} has only {} bytes.",
                                                    catalog.field_title(field), with_commas(field_bytes))));
   }
-  std::vector<std::byte> buffer;
+  PieceBuffer memory;
   while (bytes > 0) {
     const Piece piece = catalog.piece(catalog.first_piece(field) + start / kPieceBytes);
-    buffer.resize(piece.bytes);
+    const std::span<std::byte> buffer = memory.take(piece.bytes);
     CKPT_TRY(source.read(piece, buffer));
     const std::uint64_t skip = start - piece.start;
     const std::uint64_t count = std::min(bytes, piece.bytes - skip);
-    CKPT_TRY(take(std::span(buffer).subspan(skip, count)));
+    CKPT_TRY(take(buffer.subspan(skip, count)));
     start += count;
     bytes -= count;
   }
@@ -89,12 +91,10 @@ Status for_each_piece(const Catalog& catalog, std::uint64_t first, std::uint64_t
                       const std::function<Status(const Piece&, std::span<std::byte> buffer)>& task) {
   constexpr unsigned kMaxWorkers = 64;  // bounds the buffers; no storage device needs more
   const Work bounded{std::clamp(work.threads, 1U, kMaxWorkers), work.poll};
-  std::vector<std::vector<std::byte>> buffers(bounded.threads);
+  std::vector<PieceBuffer> buffers(bounded.threads);
   return parallel_for(end - first, bounded, [&](std::uint64_t index, unsigned worker) {
     const Piece piece = catalog.piece(first + index);
-    std::vector<std::byte>& buffer = buffers[worker];
-    if (buffer.size() < piece.bytes) buffer.resize(piece.bytes);
-    return task(piece, std::span(buffer).first(piece.bytes));
+    return task(piece, buffers[worker].take(piece.bytes));
   });
 }
 

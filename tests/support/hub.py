@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import pytest
 from support.cli import need, need_module
 
 GPT2 = "openai-community/gpt2"
@@ -23,7 +24,9 @@ def download(name):
 
 
 def hub_model(name):
-    """The model's folder, which is not to be changed. Skips, outside CI, if it cannot be had."""
+    """The model's folder, which is not to be changed. Skips if it cannot be had, but in CI GPT-2 must be there."""
     folder = download(name)
+    if name != GPT2 and not isinstance(folder, Path):
+        pytest.skip(f"{name} cannot be downloaded: {folder}")
     need(isinstance(folder, Path), f"{name} cannot be downloaded: {folder}")
     return folder

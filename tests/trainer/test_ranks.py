@@ -136,8 +136,11 @@ def test_what_ranks_cannot_share_is_refused_once(flags, tmp_path, wrong, word):
     assert not (tmp_path / "run").exists()
 
 
-def test_ranks_with_different_flags_are_refused(flags, tmp_path):
-    other = [":", "-n", "1", *command("train", "--out", tmp_path / "run", *flags, "--lr", 0.1)]
+@pytest.mark.parametrize("difference", ["--lr", "--init"])
+def test_ranks_with_different_flags_or_weights_are_refused(flags, alone, tmp_path, difference):
+    flags = [*flags, "--init", step_file(alone, 2)]
+    value = step_file(alone, 4) if difference == "--init" else 0.1
+    other = [":", "-n", "1", *command("train", "--out", tmp_path / "run", *flags, difference, value)]
     assert "not those of rank 0" in mpi(1, tmp_path / "run", *flags, *other, code=2).stderr
 
 

@@ -56,6 +56,7 @@ def test_a_run_has_all_three_roles_and_frozen_weights_stay(text, tmp_path):
         (["--save-every", "10 fortnights"], "a time such as"),
         (["--min-lr", 1e-5], "--schedule"),
         (["--schedule", "cosine", "--min-lr", 1], "above --lr"),
+        (["--arch", "llama", "--rope-theta", 0], "from 1 on"),
         (["--keep-best"], "--val"),
         (["--accumulate", 0], "from 1"),
     ],
@@ -105,7 +106,7 @@ def test_skipping_gets_past_a_batch_that_ruins_the_run_and_happens_once(text, tm
     weights.write_bytes(weights.read_bytes().replace(row, struct.pack("<f", 3e38) * 48))
 
     run = tmp_path / "run"
-    flags += ["--init", tmp_path / "hf"]
+    flags += ["--init", tmp_path / "hf", "--save-every", 1]
     assert "--skip-batches 1" in train(run, *flags, "--steps", 4, code=1).stderr
     for total in (3, 5):
         train(run, *flags, "--steps", total, "--skip-batches", 1)
@@ -113,6 +114,39 @@ def test_skipping_gets_past_a_batch_that_ruins_the_run_and_happens_once(text, tm
     assert values(run, "loss") == sound[:2] + sound[3:]
     assert [event["step"] for event in events(run, "changed") if "skip" in event["message"]] == [2]
     assert "is the total" in train(run, "--steps", 6, "--skip-batches", 0, code=2).stderr
+
+    last = step_file(run, 5).read_bytes()
+    ckpt("rollback", run, 1)
+    train(run)
+    assert step_file(run, 5).read_bytes() == last
+
+
+def test_a_skip_allows_no_other_change(tmp_path):
+    data = write_text(tmp_path / "data")
+    train(tmp_path / "run", *TINY, "--train", data, "--steps", 1)
+    train(tmp_path / "run", "--skip-batches", 1)
+    write_text(data, seed=1)
+    assert "DataChanged" in train(tmp_path / "run", "--steps", 2, code=1).stderr
+
+
+def test_a_change_to_a_constant_rate_holds_before_it_is_saved(text, tmp_path):
+    train(tmp_path, *TINY, "--train", text, "--steps", 2, "--schedule", "cosine")
+    train(tmp_path, "--schedule", "constant", "--allow-change")
+    train(tmp_path, "--steps", 3)
+    assert values(tmp_path, "lr")[-1] == 3e-4
+
+
+def test_flags_that_never_led_to_a_step_do_not_bind_the_next_attempt(text, tmp_path):
+    train(tmp_path / "first", *TINY, "--train", text, "--steps", 4, "--schedule", "linear", "--lr", 1)
+    for name in ("shorter", "continued"):
+        (tmp_path / name).mkdir()
+        os.link(tmp_path / "first/run.json", tmp_path / name / "run.json")
+    train(tmp_path / "shorter", "--steps", 2)
+    train(tmp_path / "from_file", "--config", tmp_path / "first/run.json", "--steps", 2)
+    assert values(tmp_path / "shorter", "lr") == values(tmp_path / "from_file", "lr") == [1, 0.5]
+    train(tmp_path / "other", *TINY, "--train", text, "--steps", 1, "--lr", 0.25)
+    train(tmp_path / "continued", "--continue-from", tmp_path / "other", "--steps", 2)
+    assert values(tmp_path / "continued", "lr") == [0.25]
 
 
 def test_saves_by_the_clock_change_no_byte(text, tmp_path):
@@ -159,6 +193,7 @@ def test_a_file_gives_the_same_run_as_the_command_line_which_overrides_it(text, 
         (b'{"lr": 1, "lr": 2}', "twice"),
         (b'{"lr": {"start": 1}}', "a flag's value"),
         (b'{"lr": 1,}', "JSON"),
+        (b'# note\n{"lr": 1}', "stand alone"),
         (b"lr = 0,01", "--lr needs"),
         (b"recompute =", "no value"),
         (b"\n\nfreeze = 'a", "line 3"),

@@ -13,12 +13,14 @@ from pathlib import Path
 import compute_rows
 import generate_rows
 import io_rows
+import rank_rows
 from rows import Row, Settings
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "steps": compute_rows.step_rows,
     "products": compute_rows.product_rows,
+    "ranks": rank_rows.rank_rows,
     "generate": generate_rows.generate_rows,
     "io": io_rows.io_rows,
     "python": io_rows.python_rows,

@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,12 +46,15 @@ TRAININGS = [
 ]
 
 
-def our_step(settings: Settings, training: Training) -> Figures:
+def our_step(
+    settings: Settings, training: Training, flags: Sequence[object] = (), launcher: Sequence[object] = ()
+) -> Figures:
     with tempfile.TemporaryDirectory(dir=settings.scratch) as folder:
         text, out = Path(folder, "text"), Path(folder, "run")
         text.write_text(" ".join(str(number**2) for number in range(20_000)))
         quiet = ["--val-every", 0, "--sample-every", 0, "--save-every", 0]
-        finished = run(settings, [settings.ckpt, "train", "--out", out, "--train", text, *training.flags(), *quiet])
+        command = [settings.ckpt, "train", "--out", out, "--train", text, *training.flags(), *quiet, *flags]
+        finished = run(settings, [*launcher, *command])
         lines = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
     times = [line["ms"] for line in lines if "ms" in line]
     return {"ms": statistics.median(times[WARM_UP_STEPS:]), "mb": finished.peak_mb}

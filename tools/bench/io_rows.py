@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import mmap
 import os
 import statistics
 import sys
@@ -32,7 +33,7 @@ def read_seconds(path: Path, threads: int) -> float:
     """The file through buffers of 1 MiB, on all threads, with nothing done to it."""
 
     def read_share(first: int) -> None:
-        buffer = bytearray(2**20)
+        buffer = mmap.mmap(-1, 2**20)  # aligned: on some CPUs a copy to a bytearray is much slower
         with path.open("rb", buffering=0) as file:
             for offset in range(first * len(buffer), path.stat().st_size, threads * len(buffer)):
                 os.preadv(file.fileno(), [buffer], offset)
@@ -74,9 +75,13 @@ def io_rows(settings: Settings) -> Iterator[Row]:
         partial(python_side, settings, "safetensors"),
         partial(trainer_side, settings),
     )
-    for key, work, peer in (("save_s", "durable save", "with fsync"), ("load_s", "verified load", "unverified")):
-        ratio = f"{ours[key] / safetensors[key]:.2f}x the time"
-        yield Row(f"{work} of 1.49 GB", f"{ours[key]:.2f} s", f"safetensors, {peer}: {safetensors[key]:.2f} s", ratio)
+    for key, work, peer, theirs in (
+        ("save_s", "durable save of 1.49 GB", "with fsync", safetensors["save_s"]),
+        ("load_s", "verified load of it, in one pass", "unverified", safetensors["load_s"]),
+        ("two_pass_load_s", "verified load of it, in two", "unverified", safetensors["load_s"]),
+    ):
+        ratio = f"{ours[key] / theirs:.2f}x the time"
+        yield Row(work, f"{ours[key]:.2f} s", f"safetensors, {peer}: {theirs:.2f} s", ratio)
     for key, which in (("first_lost_s", "a run's first"), ("lost_s", "a later")):
         yield Row(
             f"training time lost to {which} background save",

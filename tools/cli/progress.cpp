@@ -1,5 +1,6 @@
 #include "tools/cli/progress.h"
 
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -29,10 +30,10 @@ std::string clock_text(double seconds) {
 
 }  // namespace
 
-ProgressView::ProgressView() {
+ProgressView::ProgressView() : under_mpirun_(std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) {
   const char* kind = std::getenv("TERM");
   // mpirun gives its ranks a terminal even when its own output goes to a file.
-  terminal_ = isatty(STDOUT_FILENO) != 0 && std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr && (kind == nullptr || std::string_view(kind) != "dumb");
+  terminal_ = isatty(STDOUT_FILENO) != 0 && !under_mpirun_ && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
 ProgressView::~ProgressView() {
@@ -65,7 +66,12 @@ void ProgressView::event(const Event& event) {
   if (event.kind != "failed") above_bar(remark, event.message);
 }
 
-void ProgressView::line(std::string_view text) { above_bar(print, text); }
+// Once mpirun is told to stop it reads no more, and a line must not keep the ranks from their last save.
+void ProgressView::line(std::string_view text) {
+  constexpr int kPatienceMs = 50;
+  pollfd output{.fd = STDOUT_FILENO, .events = POLLOUT};
+  if (!under_mpirun_ || poll(&output, 1, kPatienceMs) > 0) above_bar(print, text);
+}
 
 void ProgressView::above_bar(void (*write)(std::string_view), std::string_view text) {
   const std::lock_guard lock(mutex_);

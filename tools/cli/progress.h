@@ -27,6 +27,7 @@ class ProgressView final : public Observer {
   void above_bar(void (*write)(std::string_view), std::string_view text);
   void draw_bar();
 
+  bool under_mpirun_;
   bool terminal_;
   std::uint64_t total_steps_ = 0;
   std::uint64_t batch_tokens_ = 0;

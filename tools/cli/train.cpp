@@ -53,6 +53,7 @@ Status add_config(const std::string& path, TrainRequest& request) {
       if (flag != nullptr && *flag->group != '\0') CKPT_TRY(add_typed(values, *flag, value));
     }
   }
+  drop_superseded(request.given, values);
   request.given.merge(values);
   return {};
 }

@@ -13,6 +13,8 @@
 
 namespace ckpt {
 
+inline constexpr std::uint64_t kDefaultSeq = 64;
+
 // The defaults. A size of 0 is chosen from the data and the other flags.
 struct TrainFlags {
   std::vector<std::string> train, val;

@@ -7,8 +7,6 @@
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kDefaultSeq = 64;
-
 // The values of `over`, and those of `under` where it has none.
 FlagValues layered(FlagValues over, const FlagValues& under) {
   over.insert(under.begin(), under.end());

@@ -16,7 +16,6 @@ namespace ckpt::cli {
 namespace {
 
 constexpr std::uint64_t kMaxQuestionsBytes = 256 << 20;
-constexpr std::uint64_t kDefaultSeq = 64;
 
 // A percentage on a terminal, gone again at the end.
 class Meter {

@@ -1,8 +1,6 @@
 #include <unistd.h>
 
-#include <charconv>
 #include <chrono>
-#include <cmath>
 
 #include "format/io/files.h"
 #include "format/json.h"
@@ -23,9 +21,10 @@ constexpr std::uint64_t kLargestByteVocab = 512;
 Argument real_option(const std::string& name, double& target, bool (*fits)(double), const char* range,
                      std::string help) {
   const auto take = [=, &target](const std::string& text) -> Status {
-    const std::from_chars_result parsed = std::from_chars(text.data(), text.data() + text.size(), target);
-    if (parsed.ec == std::errc() && parsed.ptr == text.data() + text.size() && fits(target)) return {};
-    return fail(Code::BadUsage, "{} needs a number {}, not \"{}\".", name, range, text);
+    const std::optional<double> number = parse_amount(text);
+    if (!number || !fits(*number)) return fail(Code::BadUsage, "{} needs a number {}, not \"{}\".", name, range, text);
+    target = *number;
+    return {};
   };
   return {name, std::move(help), take, "X"};
 }
@@ -55,8 +54,8 @@ class GenerateCommand final : public Command {
             option("--prompt", "TEXT", prompt_, "What the text starts with; by default nothing"),
             count_option("--tokens,--max-tokens", most_tokens_, 0, say("The most tokens to add ({})", most_tokens_)),
             real_option(
-                "--temperature", sampling_.temperature, [](double x) { return x >= 0 && std::isfinite(x); },
-                "from 0 on", "Divides the logits; 0 takes the likeliest token (1)"),
+                "--temperature", sampling_.temperature, [](double) { return true; }, "from 0 on",
+                "Divides the logits; 0 takes the likeliest token (1)"),
             count_option("--top-k", sampling_.top_k, 0, "Draw from only the N likeliest; 0, the default, is all"),
             real_option(
                 "--top-p", sampling_.top_p, [](double x) { return x > 0 && x <= 1; }, "above 0 and up to 1",

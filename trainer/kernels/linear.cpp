@@ -95,7 +95,8 @@ void linear_backward_input(const LinearShape& shape, const float* d_out, const f
             .out = d_in,
             .out_stride = shape.inputs,
             .finish = extras.slope != nullptr ? Finish::Multiply : Finish::Keep,
-            .other = extras.slope, .continues = extras.continues});
+            .other = extras.slope,
+            .continues = extras.continues});
 }
 
 void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,

@@ -17,4 +17,5 @@ tools/build.sh --tests -DCKPT_PYTHON_MODULE=ON -DPython_EXECUTABLE="$(realpath -
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 # CTest hides what a passing test says, and a skip must show.
 grep -hiE 'skipped:|[1-9][0-9]* skipped' build/Testing/Temporary/LastTest.log || true
-"$python" -m pytest -q -n auto --maxprocesses 4 "$@"
+# One worker more than the cores, since many tests wait for the disk or for mpirun.
+"$python" -m pytest -q -n "$(($(nproc) + 1))" --maxprocesses 4 "$@"

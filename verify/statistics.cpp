@@ -22,12 +22,12 @@ std::optional<UpdateRule> rule_of(const Hyperparameters& known, std::optional<st
                     1 / std::sqrt(1 - std::pow(known.betas->second, power)), *known.eps};
 }
 
-struct Sums {
+struct Totals {
   double squares = 0, min = INFINITY, max = -INFINITY, first_squares = 0, second_squares = 0, update_squares = 0;
   std::uint64_t weights = 0, moments = 0, untouched = 0, non_finite = 0;
 
   void add_weights(std::span<const double> values) {
-    Sums own;  // a local copy stays in registers
+    Totals own;  // a local copy stays in registers
     for (const double value : values) {
       if (!std::isfinite(value)) continue;
       ++own.weights;
@@ -41,7 +41,7 @@ struct Sums {
 
   void add_moments(std::span<const double> first, std::span<const double> second,
                    const std::optional<UpdateRule>& rule) {
-    Sums own;
+    Totals own;
     for (std::size_t index = 0; index < first.size(); ++index) {
       const double m = first[index];
       const double v = second[index];
@@ -58,7 +58,7 @@ struct Sums {
     add(own);
   }
 
-  void add(const Sums& other) {
+  void add(const Totals& other) {
     squares += other.squares;
     min = std::min(min, other.min);
     max = std::max(max, other.max);
@@ -72,7 +72,7 @@ struct Sums {
   }
 };
 
-void conclude(WeightStatistics& result, const Sums& sums, bool has_rule) {
+void conclude(WeightStatistics& result, const Totals& sums, bool has_rule) {
   const auto root_mean = [](double sum, std::uint64_t count) { return std::sqrt(sum / static_cast<double>(count)); };
   result.non_finite = sums.non_finite;
   if (sums.weights > 0) {
@@ -145,12 +145,12 @@ Result<std::vector<WeightStatistics>> weight_statistics(const Source& source, co
     results.push_back({index});
     rules.push_back(rule_of(known[index], storage.step));
   }
-  std::vector<Sums> by_chunk(chunks.size());
+  std::vector<Totals> by_chunk(chunks.size());
   CKPT_TRY(chunks.visit(work, [&](std::size_t chunk, const Stretch& stretch) {
     if (stretch.numbers.size() == 1) return by_chunk[chunk].add_weights(stretch.numbers[0]);
     by_chunk[chunk].add_moments(stretch.numbers[0], stretch.numbers[1], rules[owners[chunks.list_of(chunk)]]);
   }));
-  std::vector<Sums> totals(results.size());
+  std::vector<Totals> totals(results.size());
   for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk)
     totals[owners[chunks.list_of(chunk)]].add(by_chunk[chunk]);
   for (std::size_t index = 0; index < results.size(); ++index)

@@ -27,12 +27,12 @@ Status move_names(FileSystem& fs, const Path& folder, const std::vector<std::str
 
 // Publishes the bytes of the log from `start` on in `target`, which is left unsynced.
 Status copy_log_tail(FileSystem& fs, File& log, std::uint64_t start, const Path& target) {
-  constexpr std::uint64_t kChunkBytes = 1 << 20;
+  constexpr std::uint64_t kCopyBytes = 1 << 20;
   const std::uint64_t size = CKPT_TRY(log.size());
   if (start == size) return {};
   PendingFile tail = CKPT_TRY(PendingFile::create(fs, target / kLogName));
-  for (std::uint64_t offset = start; offset < size; offset += kChunkBytes) {
-    const std::string chunk = CKPT_TRY(read_string(log, offset, std::min(kChunkBytes, size - offset)));
+  for (std::uint64_t offset = start; offset < size; offset += kCopyBytes) {
+    const std::string chunk = CKPT_TRY(read_string(log, offset, std::min(kCopyBytes, size - offset)));
     CKPT_TRY(write_all(tail.file(), offset - start, bytes_of(chunk)));
   }
   return tail.publish();

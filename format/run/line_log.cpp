@@ -8,7 +8,7 @@
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kChunkBytes = 1 << 20;
+constexpr std::uint64_t kLogChunkBytes = 1 << 20;
 
 }  // namespace
 
@@ -16,7 +16,7 @@ Status for_each_line(File& file, const LineVisitor& visit) {
   const std::uint64_t size = CKPT_TRY(file.size());
   std::string line;
   for (std::uint64_t offset = 0; offset < size;) {
-    const std::string chunk = CKPT_TRY(read_string(file, offset, std::min(kChunkBytes, size - offset)));
+    const std::string chunk = CKPT_TRY(read_string(file, offset, std::min(kLogChunkBytes, size - offset)));
     for (const char byte : chunk) {
       ++offset;
       if (byte != '\n') {
@@ -34,7 +34,7 @@ void LineLog::append(std::string_view line) {
   const std::lock_guard lock(mutex_);
   pending_.append(line).push_back('\n');
   // Syncing now and then bounds what is kept in a run that seldom saves.
-  std::ignore = pending_.size() > kChunkBytes ? sync_locked() : write_pending();
+  std::ignore = pending_.size() > kLogChunkBytes ? sync_locked() : write_pending();
 }
 
 Status LineLog::sync() {

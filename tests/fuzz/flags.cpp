@@ -13,7 +13,10 @@ std::vector<std::string> seeds() {
 }
 
 void try_input(std::string_view input) {
-  std::ignore = accepted(parse_config(input));
+  if (const auto config = parse_config(input); !config) {
+    require(config.error().code == Code::BadUsage, "a file of flags is refused as flags are");
+    require(printable(config.error().message) == config.error().message, "the message is plain text");
+  }
   const Result<FlagValues> values = decode_flags(input);
   if (!accepted(values)) return;
   TrainFlags flags;

@@ -8,7 +8,7 @@
 namespace ckpt::cli {
 namespace {
 
-constexpr std::size_t kMostShown = 40;
+constexpr std::size_t kMostDifferences = 40;
 
 Argument tolerance(const std::string& name, double& target, std::string help) {
   const auto take = [name, &target](const std::string& text) -> Status {
@@ -24,7 +24,7 @@ template <class Item, class Cells>
 void print_section(std::vector<std::string> heading, std::string_view right, const std::vector<Item>& items, bool all,
                    const Cells& cells) {
   if (items.empty()) return;
-  const std::size_t shown = all ? items.size() : std::min(items.size(), kMostShown);
+  const std::size_t shown = all ? items.size() : std::min(items.size(), kMostDifferences);
   std::vector<std::vector<std::string>> rows{std::move(heading)};
   for (std::size_t index = 0; index < shown; ++index) rows.push_back(cells(items[index]));
   print_table(rows, right);

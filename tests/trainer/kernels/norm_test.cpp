@@ -42,8 +42,8 @@ Place place_of(const NormSpec& spec, std::size_t element) {
   return place;
 }
 
-struct Operands {
-  Operands(NormSpec norm, bool affine, bool running)
+struct NormOperands {
+  NormOperands(NormSpec norm, bool affine, bool running)
       : spec(std::move(norm)),
         shape(NormShape::infer(spec).value()),
         in(random_floats(count_of(spec.shape), 1)),
@@ -73,7 +73,7 @@ struct Operands {
 };
 
 // out, the statistics, d_in, earlier + d_in, d_weight and d_bias.
-std::vector<Doubles> plain_norm(const Operands& x) {
+std::vector<Doubles> plain_norm(const NormOperands& x) {
   const bool own = x.mean.empty();
   const double centres = x.spec.kind == rms ? 0 : 1;
   const Doubles mean = own ? x.means([&](std::size_t i, Place) { return centres * x.in[i]; }) : widen(x.mean);
@@ -102,7 +102,7 @@ std::vector<Doubles> plain_norm(const Operands& x) {
 void check_norm(const NormSpec& spec, bool affine = true, bool running = false) {
   INFO(std::string(kNormNames.at(static_cast<std::size_t>(spec.kind))), " of ", count_of(spec.shape), " over ",
        spec.axes.size(), " from ", spec.axes[0], " in ", spec.groups);
-  const Operands x(spec, affine, running);
+  const NormOperands x(spec, affine, running);
   const std::vector<Doubles> expected = plain_norm(x);
   const auto given = [](const Floats& values) { return values.empty() ? nullptr : values.data(); };
   const auto compute = [&] {
@@ -155,7 +155,7 @@ TEST_CASE("batch norm takes running statistics as constants, even for one row") 
 
 TEST_CASE("running statistics move a tenth of the way to the mean and the unbiased variance") {
   for (const NormSpec& spec : {NormSpec{batch, {93, 299}, {0}}, {batch, {3, 6, 2}, {0, 2}}, {batch, {1, 9}, {0}}}) {
-    const Operands x(spec, false, true);
+    const NormOperands x(spec, false, true);
     const double count = static_cast<double>(x.in.size()) / static_cast<double>(x.mean.size());
     Doubles mean = x.means([&](std::size_t i, Place) { return x.in[i]; });
     Doubles variance = x.means([&](std::size_t i, Place at) { return std::pow(x.in[i] - mean[at.statistic], 2); });

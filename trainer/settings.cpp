@@ -179,7 +179,7 @@ ModelConfig config_of(const TrainFlags& flags) {
     config.norm = static_cast<NormKind>(std::ranges::find(kNormNames, flags.norm) - kNormNames.begin());
   if (config.norm == NormKind::group) config.norm_groups = flags.heads;
   // Three matrices of 8/3 the width have the parameters of GPT-2's two.
-  if (llama) config.hidden = units_in(flags.channels * 8, 3 * 64) * 64;
+  if (llama) config.hidden = units_in(units_in(flags.channels * 8, 3), 64) * 64;
   if (flags.norm_groups != 0) config.norm_groups = flags.norm_groups;
   if (flags.kv_heads != 0) config.kv_heads = flags.kv_heads;
   if (flags.hidden != 0) config.hidden = flags.hidden;

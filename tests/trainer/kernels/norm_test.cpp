@@ -107,6 +107,7 @@ void check_norm(const NormSpec& spec, bool affine = true, bool running = false) 
   const auto given = [](const Floats& values) { return values.empty() ? nullptr : values.data(); };
   const auto compute = [&] {
     std::vector<Floats> out;
+    out.reserve(expected.size());
     for (const Doubles& each : expected) out.push_back(unwritten(each.size()));
     out[3] = x.earlier;
     const Norm op{x.shape,       x.in.data(), given(x.weight), given(x.bias),    out[0].data(),

@@ -3,6 +3,7 @@
 #
 #   tools/test.sh [ARGUMENTS FOR PYTEST]
 #
+# `-m slow` runs the two that fine-tune real models, which are otherwise left to .ci/run.
 # CKPT_PYTHON names a Python to use instead of one made in build/venv; it gets the tests' packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,5 +18,4 @@ tools/build.sh --tests -DCKPT_PYTHON_MODULE=ON -DPython_EXECUTABLE="$(realpath -
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 # CTest hides what a passing test says, and a skip must show.
 grep -hiE 'skipped:|[1-9][0-9]* skipped' build/Testing/Temporary/LastTest.log || true
-# One worker more than the cores, since many tests wait for the disk or for mpirun.
-"$python" -m pytest -q -n "$(($(nproc) + 1))" --maxprocesses 4 "$@"
+"$python" -m pytest -q -n auto --maxprocesses 4 -m 'not slow' "$@"

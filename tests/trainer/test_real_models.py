@@ -7,7 +7,7 @@ from support.cli import ckpt, need_module
 from support.hub import GPT2, SMOLLM2, hub_model
 from support.runs import log, train
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 torch = need_module("torch")
 transformers = need_module("transformers")
 

@@ -66,7 +66,9 @@ def their_step(settings: Settings, training: Training) -> Figures:
 
 
 def step_rows(settings: Settings) -> Iterator[Row]:
-    peak = run(settings, [settings.ckpt, "bench", "matmul", "--json"]).json()["peak_gflops"]
+    # On a shared host one measurement of the peak can come out at half of it.
+    command = [settings.ckpt, "bench", "matmul", "--json"]
+    peak = max(run(settings, command).json()["peak_gflops"] for _ in range(settings.rounds))
     for training in TRAININGS:
         sides = (partial(side, settings, training) for side in (our_step, their_step))
         ours, theirs = alternate(settings, *sides)

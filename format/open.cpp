@@ -10,6 +10,15 @@ namespace {
 
 using Opened = Result<std::unique_ptr<Source>>;
 
+Result<Examination> examine_as_told(const Source& source, const OpenOptions& options, bool with_check) {
+  if (options.reading != nullptr) return options.reading->examine(source, with_check);
+  return examine(source, with_check ? options.check : HealthCheck(), options.work);
+}
+
+Verifier verifier_of(const OpenOptions& options) {
+  return {options.check, [&options](const Reader& reader) { return examine_as_told(reader, options, true); }};
+}
+
 Opened open_file(FileSystem& fs, const Path& path, const OpenOptions& options) {
   std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
   const std::string start = CKPT_TRY(read_start(*file, kSniffBytes));
@@ -21,14 +30,14 @@ Opened open_file(FileSystem& fs, const Path& path, const OpenOptions& options) {
 Opened open_one(FileSystem& fs, const Path& path, const OpenOptions& options, bool verify = false) {
   const bool folder = CKPT_TRY(fs.entry(path)) == Entry::folder;
   Opened source = folder ? foreign::open_foreign_folder(fs, path, options.param_names) : open_file(fs, path, options);
-  if (source && verify) CKPT_TRY(examine(**source, {}, options.work).and_then(&Examination::verdict));
+  if (source && verify) CKPT_TRY(examine_as_told(**source, options, false).and_then(&Examination::verdict));
   return at(path.native(), std::move(source));
 }
 
 Opened open_usable_foreign(FileSystem& fs, const Path& step, const OpenOptions& options) {
   Opened source = open_one(fs, step, options);
   Status usable = source ? foreign::check_finished(fs, step) : Failure(source.error());
-  if (usable) usable = examine(**source, options.check, options.work).and_then(&Examination::verdict);
+  if (usable) usable = examine_as_told(**source, options, true).and_then(&Examination::verdict);
   return usable ? std::move(source) : Failure(usable.error());
 }
 
@@ -42,7 +51,7 @@ Result<StepOpeners> list_steps(FileSystem& fs, const Path& folder, const OpenOpt
     for (const StepNames& names : listing.steps) {
       if (listing.rolled_back(names.step)) continue;
       steps.emplace_back(names.step, [&, names]() -> Opened {
-        return CKPT_TRY(open_usable_step(fs, folder, names, whole_verifier(options.check, options.work))).reader;
+        return CKPT_TRY(open_usable_step(fs, folder, names, verifier_of(options))).reader;
       });
     }
   } else if (CKPT_TRY(fs.entry(folder)) != Entry::file) {
@@ -107,9 +116,8 @@ Result<std::vector<Path>> foreign_steps(FileSystem& fs, const Path& path) {
 }
 
 Opened open_latest(FileSystem& fs, const Path& folder, const OpenOptions& options) {
-  Survey survey =
-      CKPT_TRY(options.wanted ? survey_wanted(fs, folder, *options.wanted, whole_verifier(options.check, options.work))
-                              : find_latest(fs, folder, options.check, options.work));
+  Survey survey = CKPT_TRY(options.wanted ? survey_wanted(fs, folder, *options.wanted, verifier_of(options))
+                                          : find_latest(fs, folder, verifier_of(options)));
   if (options.on_skip) {
     for (const Skipped& skipped : survey.skipped) options.on_skip(skipped);
   }
@@ -147,6 +155,15 @@ Opened open_source(FileSystem& fs, const Path& path, const OpenOptions& options)
 
 Opened open_verified(FileSystem& fs, const Path& path, const OpenOptions& options) {
   return open_any(fs, path, options, true);
+}
+
+Opened open_together(Ranks& ranks, FileSystem& fs, const Path& path, OpenOptions options, bool verify) {
+  JointReading reading(ranks, path, options.check, options.work);
+  if (!ranks.leads()) return reading.follow([&](const Path& named) { return open_one(fs, named, options); });
+  options.reading = &reading;
+  Opened source = open_any(fs, path, options, verify);
+  CKPT_TRY(reading.conclude(source ? Result<const Source*>(source->get()) : Failure(source.error())));
+  return source;
 }
 
 }  // namespace ckpt

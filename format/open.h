@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "format/file/examine.h"
-#include "format/run/survey.h"
+#include "format/run/joint_reading.h"
 
 namespace ckpt {
 
@@ -17,6 +17,7 @@ struct OpenOptions {
   std::function<void(const Skipped&)> on_skip;  // told of each newer step of a run folder that is passed over
   std::vector<std::string> param_names;  // if any: what the parameters of a file's PyTorch optimizers are, in turn
   std::optional<Wanted> wanted;          // the step of a run folder, if not the newest
+  JointReading* reading = nullptr;       // shares the verifying with other ranks
 };
 
 // Whether the path is a folder of our own steps, as opposed to a file or another program's folder.
@@ -40,5 +41,10 @@ struct OpenOptions {
 // A step of a run is healthy too.
 [[nodiscard]] Result<std::unique_ptr<Source>> open_verified(FileSystem& fs, const Path& path,
                                                             const OpenOptions& options);
+
+// Collective. Every rank gets the checkpoint that the leader's open_verified() or open_source() gives, or the same
+// failure. Between them they verify it once. Only the leader is told of skipped steps.
+[[nodiscard]] Result<std::unique_ptr<Source>> open_together(Ranks& ranks, FileSystem& fs, const Path& path,
+                                                            OpenOptions options, bool verify);
 
 }  // namespace ckpt

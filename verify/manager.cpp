@@ -27,7 +27,8 @@ Result<Survey> RunManager::survey(const Work& work, const std::optional<Wanted>&
 
 Status RunManager::resume(const Survey& survey, const Work& work) {
   if (busy()) return fail(Code::BadUsage, "the run has changed since its step was chosen.");
-  saver_.emplace(*folder_, policy_.spare_bytes, policy_.threads);
+  const unsigned neighbours = CKPT_TRY(count_neighbours(ranks_));
+  saver_.emplace(*folder_, policy_.spare_bytes, policy_.threads, ranks_.background(), neighbours);
   note_start(survey.chosen ? survey.chosen->step : 0);
   return agree(ranks_, folder_->resume(survey, policy_.retention, work));
 }
@@ -54,12 +55,12 @@ void RunManager::record_save(std::uint64_t step, const SaveFigures& figures) {
                    std::nullopt, figures});
 }
 
-Result<Saved> RunManager::save(const Source& source, const Work& work) {
+Result<Saved> RunManager::save(const Shard& shard, const Work& work) {
   const Clock::time_point called = Clock::now();
   CKPT_TRY(agree(ranks_, collect()));
-  const std::uint64_t step = source.catalog().manifest().step.value_or(0);
+  const std::uint64_t step = shard.catalog().manifest().step.value_or(0);
   const bool is_new = step > folder_->newest();
-  Result<Written> written = folder_->commit(source, work, ranks_);
+  Result<Written> written = folder_->commit(shard, work, ranks_);
   const double seconds = seconds_since(called);
   if (written && is_new) {
     note_start(step);
@@ -68,17 +69,17 @@ Result<Saved> RunManager::save(const Source& source, const Work& work) {
   return conclude(step, std::move(written));
 }
 
-Result<std::optional<Saved>> RunManager::start(std::unique_ptr<Source> source, double stalled_seconds) {
+Result<std::optional<Saved>> RunManager::start(Shard shard, double stalled_seconds) {
   if (!saver_) return at(folder_->path().native(), fail(Code::BadUsage, "resume the run before saving to it."));
   const Clock::time_point called = Clock::now();
   std::optional<Saved> before = CKPT_TRY(collect());
-  const std::uint64_t step = source->catalog().manifest().step.value_or(0);
+  const std::uint64_t step = shard.catalog().manifest().step.value_or(0);
   if (step <= folder_->newest()) {  // it can only be found to be the same
-    saver_->start(std::move(source));
+    saver_->start(std::move(shard));
     return before;
   }
   note_start(step);
-  saver_->start(std::move(source), [=, this, waited = seconds_since(called)](const Written& written, auto released_in) {
+  saver_->start(std::move(shard), [=, this, waited = seconds_since(called)](const Written& written, auto released_in) {
     record_save(step, {written.file_bytes, stalled_seconds + waited + released_in.count(),
                        stalled_seconds + seconds_since(called)});
   });
@@ -113,10 +114,17 @@ bool RunManager::release_within(std::chrono::milliseconds patience) {
   return !saver_ || saver_->release_within(patience);
 }
 
+Result<bool> RunManager::has_ended() {
+  double running = saver_ && !saver_->ended() ? 1 : 0;
+  CKPT_TRY(all_reduce(ranks_, std::span(&running, 1)));
+  return running == 0;
+}
+
 Result<std::optional<Saved>> RunManager::collect(std::chrono::milliseconds patience) {
   std::optional<BackgroundSaver::Outcome> outcome = saver_ ? saver_->collect(patience) : std::nullopt;
-  // Whoever has cancelled a save knows of it.
-  if (!outcome || (!outcome->written && outcome->written.error().code == Code::Cancelled)) return std::nullopt;
+  if (!outcome) return std::nullopt;
+  // Whoever has cancelled a save knows of it, but other ranks do not.
+  if (!outcome->written && outcome->written.error().code == Code::Cancelled && ranks_.size() == 1) return std::nullopt;
   return conclude(outcome->step, std::move(outcome->written));
 }
 

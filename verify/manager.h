@@ -48,17 +48,19 @@ class RunManager {
   [[nodiscard]] Result<bool> due(std::uint64_t step, bool insists);
 
   // Collective. Each rank writes its own pieces, and on return the step is durable.
-  [[nodiscard]] Result<Saved> save(const Source& source, const Work& work);
+  [[nodiscard]] Result<Saved> save(const Shard& shard, const Work& work);
 
-  // The leader saves the whole source on another thread, once the save before has ended. That one is the result.
+  // Collective. The same on another thread, once the save before has ended. That one is the result.
   // `stalled_seconds` is how long the caller has been preparing it, or waiting for that one.
-  [[nodiscard]] Result<std::optional<Saved>> start(std::unique_ptr<Source> source, double stalled_seconds = 0);
+  [[nodiscard]] Result<std::optional<Saved>> start(Shard shard, double stalled_seconds = 0);
   [[nodiscard]] bool busy() const { return saver_ && saver_->busy(); }
-  // Returns once the source's memory may change.
+  // Returns once the shard's memory may change.
   void release();
   // The same, but it waits no longer than `patience`, and says whether that was enough.
   [[nodiscard]] bool release_within(std::chrono::milliseconds patience);
-  // The save in the background, if there is one and it ends within `patience`.
+  // Collective. Whether the save in the background has ended on every rank, so that all can collect it at once.
+  [[nodiscard]] Result<bool> has_ended();
+  // The save in the background, if there is one and it ends within `patience`. Every rank gets the same outcome.
   [[nodiscard]] Result<std::optional<Saved>> collect(std::chrono::milliseconds patience = BackgroundSaver::kForever);
 
   // Collects the save, makes the log durable, and prunes by the scores that have been logged since.

@@ -103,6 +103,7 @@ struct Error {
   std::string field;                    // "data", "first-moment" or "second-moment", if there is one
   std::optional<std::uint64_t> offset;  // in the file, where the problem has a place there
   std::string path;                     // the file or folder concerned, if there is one
+  std::optional<unsigned> rank;         // that met it, in a job of several ranks
 };
 
 // "PATH: Code: message", safe to print.

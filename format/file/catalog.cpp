@@ -45,6 +45,12 @@ Piece Catalog::piece(std::uint64_t index) const {
   return {index, owner, start, std::min<std::uint64_t>(kPieceBytes, field(owner).bytes - start)};
 }
 
+std::uint64_t Catalog::start_of(std::uint64_t index) const {
+  if (index == piece_count()) return layout_.extent();
+  const Piece found = piece(index);
+  return field(found.field).offset + found.start;
+}
+
 std::string Catalog::field_title(std::size_t field) const {
   const FieldKind kind = layout_.fields()[field].kind;
   const std::string& name = storage_of(field).name;

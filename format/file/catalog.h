@@ -40,6 +40,8 @@ class Catalog {
 
   [[nodiscard]] std::uint64_t piece_count() const { return first_piece_.back(); }
   [[nodiscard]] Piece piece(std::uint64_t index) const;
+  // Where a piece starts in the payload; for the one past the last, where the payload ends.
+  [[nodiscard]] std::uint64_t start_of(std::uint64_t index) const;
   // A field's pieces are first_piece(field) up to first_piece(field + 1).
   [[nodiscard]] std::uint64_t first_piece(std::size_t field) const { return first_piece_[field]; }
 

@@ -47,27 +47,15 @@ Status MemorySource::read(const Piece& piece, std::span<std::byte> out) const {
 }
 
 Status read_fields(const Source& source, const FieldSpans& spans, const Work& work, const PieceFilter& wanted) {
-  CKPT_TRY(check_count(source.catalog(), spans));
-  FieldTargets targets;
-  for (std::size_t field = 0; field < spans.size(); ++field) {
-    if (!spans[field].empty()) targets.emplace_back(field, spans[field]);
-  }
-  return read_targets(source, targets, work, wanted);
-}
-
-Status read_targets(const Source& source, const FieldTargets& targets, const Work& work, const PieceFilter& wanted) {
   const Catalog& catalog = source.catalog();
-  std::vector<std::pair<std::uint64_t, std::byte*>> pieces;  // each with the start of its field's span
-  for (const auto& [field, span] : targets) {
-    CKPT_TRY(check_size(catalog, field, span));
-    for (std::uint64_t index = catalog.first_piece(field); index < catalog.first_piece(field + 1); ++index) {
-      if (!wanted || wanted(index)) pieces.emplace_back(index, span.data());
-    }
+  CKPT_TRY(check_count(catalog, spans));
+  for (std::size_t field = 0; field < spans.size(); ++field) {
+    if (!spans[field].empty()) CKPT_TRY(check_size(catalog, field, spans[field]));
   }
-  std::sort(pieces.begin(), pieces.end());  // in the order of the file
-  return parallel_for(pieces.size(), work, [&](std::uint64_t place, unsigned) {
-    const Piece piece = catalog.piece(pieces[place].first);
-    return source.read(piece, {pieces[place].second + piece.start, piece.bytes});
+  return parallel_for(catalog.piece_count(), work, [&](std::uint64_t index, unsigned) {
+    const Piece piece = catalog.piece(index);
+    if (spans[piece.field].empty() || (wanted && !wanted(index))) return Status();
+    return source.read(piece, spans[piece.field].subspan(piece.start, piece.bytes));
   });
 }
 

@@ -84,11 +84,6 @@ using PieceFilter = std::function<bool(std::uint64_t piece)>;
 [[nodiscard]] Status read_fields(const Source& source, const FieldSpans& spans, const Work& work,
                                  const PieceFilter& wanted = {});
 
-// The same for some fields by their index, at a cost that does not depend on how many others there are.
-using FieldTargets = std::vector<std::pair<std::size_t, std::span<std::byte>>>;
-[[nodiscard]] Status read_targets(const Source& source, const FieldTargets& targets, const Work& work,
-                                  const PieceFilter& wanted = {});
-
 // Pieces of one source by their index.
 using PieceCache = Cache<std::uint64_t, std::vector<std::byte>>;
 

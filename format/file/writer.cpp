@@ -38,29 +38,30 @@ std::uint32_t features_of(const Manifest& manifest) {
 
 }  // namespace
 
-Writer::Writer(const Source& source, const HealthCheck& check, const Work& work)
-    : source_(source),
-      catalog_(source.catalog()),
+Writer::Writer(const Catalog& catalog, Read read, const HealthCheck& check, const Work& work)
+    : catalog_(catalog),
+      read_(std::move(read)),
       check_(check),
-      work_{std::clamp(work.threads, kMinWriters, kMaxWriters), work.poll} {}
+      work_{std::clamp(work.threads, kMinWriters, kMaxWriters), work.poll},
+      stages_(work_.threads) {}
 
-Result<std::unique_ptr<Writer>> Writer::make(const Source& source, const HealthCheck& check, const Work& work) {
-  std::unique_ptr<Writer> writer(new Writer(source, check, work));
-  const std::string manifest = encode_manifest(source.catalog().manifest());
-  writer->frame_ = CKPT_TRY(Frame::derive(manifest.size(), source.catalog()));
+Result<std::unique_ptr<Writer>> Writer::make(const Catalog& catalog, Read read, const HealthCheck& check,
+                                             const Work& work) {
+  std::unique_ptr<Writer> writer(new Writer(catalog, std::move(read), check, work));
+  const std::string manifest = encode_manifest(catalog.manifest());
+  writer->frame_ = CKPT_TRY(Frame::derive(manifest.size(), catalog));
   LimitScanner limits;
   limits.add(manifest);
   CKPT_TRY(limits.verdict());
 
-  Header header{.version = kVersion,
-                .required_features = features_of(source.catalog().manifest()),
-                .manifest_bytes = manifest.size()};
+  Header header{
+      .version = kVersion, .required_features = features_of(catalog.manifest()), .manifest_bytes = manifest.size()};
   std::ranges::copy(kMagic, header.magic.begin());
   writer->header_digest_ = header.digest = Hasher().add(header.covered()).add(bytes_of(manifest)).digest();
   writer->head_.assign(reinterpret_cast<const char*>(&header), sizeof header);
   writer->head_.append(manifest).resize(writer->frame_.payload);
-  writer->table_.resize(source.catalog().piece_count());
-  writer->hashed_.resize(source.catalog().piece_count());
+  writer->table_.resize(catalog.piece_count());
+  writer->hashed_.resize(catalog.piece_count());
   return writer;
 }
 
@@ -85,43 +86,34 @@ void Writer::salvage_from(std::unique_ptr<File> failed) {
   if (failed && std::ranges::count(hashed_, 1) != 0) failed_files_.push_back(std::move(failed));
 }
 
-// Where a piece starts in the payload; past the last piece, where the payload ends.
-std::uint64_t Writer::start_of(std::uint64_t index) const {
-  if (index == catalog_.piece_count()) return catalog_.layout().extent();
-  const Piece piece = catalog_.piece(index);
-  return catalog_.field(piece.field).offset + piece.start;
-}
-
-Status Writer::write_pieces(const Put& put, const PieceFilter& wanted) {
+Status Writer::write_pieces(const Put& put, std::span<const std::uint64_t> pieces) {
   struct Batch {
     std::uint64_t first, end;
   };
   std::vector<Batch> batches;
-  for (std::uint64_t index = 0; index < catalog_.piece_count(); ++index) {
-    if (wanted && !wanted(index)) continue;
+  for (const std::uint64_t index : pieces) {
     const bool joins = !batches.empty() && batches.back().end == index &&
-                       start_of(index + 1) - start_of(batches.back().first) <= kBatchBytes;
+                       catalog_.start_of(index + 1) - catalog_.start_of(batches.back().first) <= kBatchBytes;
     if (!joins) batches.push_back({index, index});
     ++batches.back().end;
   }
   const std::uint64_t stage_bytes = std::min(kBatchBytes, catalog_.layout().extent()) + kBlockBytes;
-  std::vector<Arena> stages(work_.threads);
   // A file can give up room only at its end, so a retry goes backwards, a batch at a time.
   if (!failed_files_.empty()) std::ranges::reverse(batches);
   const Work work{failed_files_.empty() ? work_.threads : 1, work_.poll};
   return parallel_for(batches.size(), work, [&](std::uint64_t batch, unsigned worker) -> Status {
-    if (stages[worker].bytes().empty()) stages[worker] = CKPT_TRY(Arena::allocate(stage_bytes));
-    return write_batch(put, batches[batch].first, batches[batch].end, stages[worker].bytes());
+    if (stages_[worker].bytes().empty()) stages_[worker] = CKPT_TRY(Arena::allocate(stage_bytes));
+    return write_batch(put, batches[batch].first, batches[batch].end, stages_[worker].bytes());
   });
 }
 
 Status Writer::write_batch(const Put& put, std::uint64_t first, std::uint64_t end, std::span<std::byte> stage) {
-  const std::uint64_t begin = start_of(first);
-  const std::span<std::byte> batch = stage.subspan(begin % kBlockBytes, start_of(end) - begin);
+  const std::uint64_t begin = catalog_.start_of(first);
+  const std::span<std::byte> batch = stage.subspan(begin % kBlockBytes, catalog_.start_of(end) - begin);
   for (std::uint64_t index = first; index < end; ++index) {
     const Piece piece = catalog_.piece(index);
-    const std::uint64_t start = start_of(index);
-    const std::span<std::byte> padded = batch.subspan(start - begin, start_of(index + 1) - start);
+    const std::uint64_t start = catalog_.start_of(index);
+    const std::span<std::byte> padded = batch.subspan(start - begin, catalog_.start_of(index + 1) - start);
     CKPT_TRY(fetch(piece, padded.first(piece.bytes)));
     std::ranges::fill(padded.subspan(piece.bytes), std::byte{0});
   }
@@ -132,7 +124,7 @@ Status Writer::write_batch(const Put& put, std::uint64_t first, std::uint64_t en
   if (!written) {
     const std::lock_guard lock(mutex_);
     for (std::uint64_t index = first; index < end; ++index) {
-      const auto bytes = batch.subspan(start_of(index) - begin, catalog_.piece(index).bytes);
+      const auto bytes = batch.subspan(catalog_.start_of(index) - begin, catalog_.piece(index).bytes);
       unwritten_[index].assign(bytes.begin(), bytes.end());
     }
   }
@@ -141,7 +133,7 @@ Status Writer::write_batch(const Put& put, std::uint64_t first, std::uint64_t en
 
 Status Writer::fetch(const Piece& piece, std::span<std::byte> bytes) {
   if (hashed_[piece.index] != 0 && salvage(piece, bytes)) return {};
-  CKPT_TRY(source_.read(piece, bytes));
+  CKPT_TRY(read_(piece, bytes));
   table_[piece.index] = digest_of(bytes);
   hashed_[piece.index] = 1;
   judge(piece, bytes);
@@ -151,7 +143,8 @@ Status Writer::fetch(const Piece& piece, std::span<std::byte> bytes) {
 // A file whose write or sync failed may hold anything, so only a piece's digest decides.
 bool Writer::salvage(const Piece& piece, std::span<std::byte> bytes) {
   for (const std::unique_ptr<File>& file : failed_files_) {
-    if (read_exact(*file, frame_.payload + start_of(piece.index), bytes) && digest_of(bytes) == table_[piece.index]) {
+    if (read_exact(*file, frame_.payload + catalog_.start_of(piece.index), bytes) &&
+        digest_of(bytes) == table_[piece.index]) {
       return true;
     }
   }
@@ -173,12 +166,6 @@ void Writer::judge(const Piece& piece, std::span<const std::byte> bytes) {
   } else if (!unhealthy_ || found.piece < unhealthy_->piece) {
     unhealthy_ = found;
   }
-}
-
-Result<Written> hash_checkpoint(const Source& source, const HealthCheck& check, const Work& work) {
-  const std::unique_ptr<Writer> writer = CKPT_TRY(Writer::make(source, check, work));
-  CKPT_TRY(writer->write_pieces([](std::uint64_t, std::span<const std::byte>) { return Status(); }));
-  return writer->outcome();
 }
 
 }  // namespace ckpt

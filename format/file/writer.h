@@ -1,4 +1,4 @@
-// The bytes of any Source as a .ckpt file. Equal manifests and field bits give equal files, on any number of threads
+// A catalog and its pieces as a .ckpt file. Equal manifests and field bits give equal files, on any number of threads
 // and writers. format/run/commit.h makes a durable file of them.
 #pragma once
 
@@ -24,13 +24,13 @@ struct Written {
 class Writer {
  public:
   using Put = std::function<Status(std::uint64_t offset, std::span<const std::byte> bytes)>;
+  using Read = std::function<Status(const Piece& piece, std::span<std::byte> out)>;  // as Source::read
 
-  // The source and the check must outlive it.
-  [[nodiscard]] static Result<std::unique_ptr<Writer>> make(const Source& source, const HealthCheck& check,
+  // The catalog and the check must outlive it.
+  [[nodiscard]] static Result<std::unique_ptr<Writer>> make(const Catalog& catalog, Read read, const HealthCheck& check,
                                                             const Work& work);
 
   [[nodiscard]] const Frame& frame() const { return frame_; }
-  [[nodiscard]] const Digest& header_digest() const { return header_digest_; }
   // Of all pieces. Those that others have written are for the caller to fill in.
   [[nodiscard]] std::span<Digest> table() { return table_; }
   // The root counts only once the table is whole. The findings are those of this writer's pieces.
@@ -38,8 +38,8 @@ class Writer {
 
   // Gives the file its size, its header and its manifest.
   [[nodiscard]] Status begin(File& file) const;
-  // Each piece goes with the padding that follows it.
-  [[nodiscard]] Status write_pieces(const Put& put, const PieceFilter& wanted = {});
+  // Each piece goes with the padding that follows it. They must be in order.
+  [[nodiscard]] Status write_pieces(const Put& put, std::span<const std::uint64_t> pieces);
   // Writes the table and the root.
   [[nodiscard]] Status end(File& file) const;
 
@@ -53,21 +53,21 @@ class Writer {
     Error error;
   };
 
-  Writer(const Source& source, const HealthCheck& check, const Work& work);
+  Writer(const Catalog& catalog, Read read, const HealthCheck& check, const Work& work);
 
-  [[nodiscard]] std::uint64_t start_of(std::uint64_t index) const;
   [[nodiscard]] Status write_batch(const Put& put, std::uint64_t first, std::uint64_t end, std::span<std::byte> stage);
   [[nodiscard]] Status fetch(const Piece& piece, std::span<std::byte> bytes);
   [[nodiscard]] bool salvage(const Piece& piece, std::span<std::byte> bytes);
   void judge(const Piece& piece, std::span<const std::byte> bytes);
 
-  const Source& source_;
   const Catalog& catalog_;
+  Read read_;
   const HealthCheck& check_;
   Work work_;
   Frame frame_{};
   Digest header_digest_{};
-  std::string head_;  // all that comes before the payload
+  std::string head_;           // all that comes before the payload
+  std::vector<Arena> stages_;  // by thread
   std::vector<Digest> table_;
   std::vector<std::uint8_t> hashed_;  // by piece; bytes, since threads set neighbours
   std::vector<std::unique_ptr<File>> failed_files_;
@@ -77,8 +77,5 @@ class Writer {
   std::optional<PieceFinding> unhealthy_;
   std::map<std::size_t, PieceFinding> warnings_;  // the first of each field
 };
-
-// The outcome of writing it, without a file.
-[[nodiscard]] Result<Written> hash_checkpoint(const Source& source, const HealthCheck& check, const Work& work);
 
 }  // namespace ckpt

@@ -13,7 +13,7 @@ namespace ckpt {
 
 // Commits steps on another thread, one at a time, and writes the file that a blocking commit would.
 //
-//   start(source);  ... only read the state ...  release();  ... change it ...  collect(kForever);
+//   start(shard);  ... only read the state ...  release();  ... change it ...  collect(kForever);
 //
 // One call at a time. Destroying the saver waits for its save, but only collect() tells the outcome.
 class BackgroundSaver {
@@ -24,19 +24,27 @@ class BackgroundSaver {
   };
   static constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
 
-  // `spare_bytes` bounds the memory for copies. By default it is two thirds of the state, or half of the free memory
-  // if that is less. Only as much becomes resident as a slow disk makes necessary.
-  BackgroundSaver(RunFolder& run, std::optional<std::uint64_t> spare_bytes, unsigned threads)
-      : run_(run), spare_bytes_(spare_bytes), threads_(threads) {}
+  // `spare_bytes` bounds the memory for copies. By default it is two thirds of the state, of which only as much becomes
+  // resident as a slow disk makes necessary, or all that one of several ranks writes or sends. It is never more by
+  // default than half of the free memory, for all the `neighbours` on this machine together. Nothing else may use
+  // `ranks` during a save.
+  BackgroundSaver(RunFolder& run, std::optional<std::uint64_t> spare_bytes, unsigned threads,
+                  Ranks& ranks = Ranks::alone(), unsigned neighbours = 1)
+      : run_(run), spare_bytes_(spare_bytes), threads_(threads), ranks_(ranks), neighbours_(neighbours) {}
 
   [[nodiscard]] bool busy() const { return pending_.valid(); }
 
-  // The saver must not be busy. The source lives until its outcome is collected.
+  // Whether collect() would return at once.
+  [[nodiscard]] bool ended() const {
+    return !busy() || pending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  // Collective. The saver must not be busy. The shard lives until its outcome is collected.
   // `on_commit` is called on the other thread once the step is durable, with how long a release has taken by then.
   using OnCommit = std::function<void(const Written&, std::chrono::duration<double> released_in)>;
-  void start(std::unique_ptr<Source> source, OnCommit on_commit = {});
+  void start(Shard shard, OnCommit on_commit = {});
 
-  // Returns once the source's memory may change.
+  // Returns once the shard's memory may change.
   void release();
   // The same on another thread, for a caller that has more to do than wait: whether it is done within `patience`.
   [[nodiscard]] bool release_within(std::chrono::milliseconds patience);
@@ -47,13 +55,16 @@ class BackgroundSaver {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void reserve(const Shard& shard);
   void release_snapshot();
 
   RunFolder& run_;
   std::optional<std::uint64_t> spare_bytes_;
   unsigned threads_;
+  Ranks& ranks_;
+  unsigned neighbours_;
   Arena spare_;  // kept between saves: fresh pages cost as much as the copy
-  std::unique_ptr<Source> source_;
+  std::unique_ptr<Shard> shard_;
   std::unique_ptr<Snapshot> snapshot_;
   std::mutex mutex_;  // for these two
   std::optional<Clock::time_point> release_began_, release_ended_;

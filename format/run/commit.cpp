@@ -1,143 +1,123 @@
 #include "format/run/commit.h"
 
-#include <set>
-
-#include "format/run/shares.h"
+#include "format/run/assembler.h"
+#include "format/run/replicas.h"
+#include "format/run/shared_file.h"
 
 namespace ckpt {
 namespace {
 
+// A rank's writer, with the assembler that feeds it.
+class ShardWriter {
+ public:
+  ShardWriter(Ranks& ranks, const Shard& shard, const Work& work)
+      : ranks_(ranks), shard_(shard), work_(work), assembler_(ranks, shard) {}
+
+  Status prepare(const HealthCheck& check) {
+    const auto read = [this](const Piece& piece, std::span<std::byte> out) { return assembler_.read(piece, out); };
+    writer_ = CKPT_TRY(agree(ranks_, Writer::make(shard_.catalog(), read, check, work_)));
+    return shared() ? compare_replicas(ranks_, shard_, work_) : Status();
+  }
+
+  Status hash(const HealthCheck& check) {
+    CKPT_TRY(prepare(check));
+    return write([](std::uint64_t, std::span<const std::byte>) { return Status(); });
+  }
+
+  [[nodiscard]] bool shared() const { return shard_.schedule() != nullptr; }
+  [[nodiscard]] Writer& writer() const { return *writer_; }
+
+  Status write(const Writer::Put& put) { return assembler_.write(*writer_, put, work_); }
+
+  Status write_together(std::unique_ptr<File> file) {
+    SharedFile shared_file(ranks_, std::move(file), shard_.catalog(), writer_->frame(), assembler_.owned());
+    CKPT_TRY(write([&](std::uint64_t offset, auto bytes) { return shared_file.put(offset, bytes); }));
+    return shared_file.finish();
+  }
+
+  // With the findings of all ranks.
+  Result<Written> outcome() {
+    Written written = writer_->outcome();
+    written.buffer_warnings = CKPT_TRY(all_gather(ranks_, std::move(written.buffer_warnings)));
+    const std::vector<Error> unhealthy =
+        CKPT_TRY(all_gather(ranks_, written.unhealthy ? std::vector{*written.unhealthy} : std::vector<Error>()));
+    if (!unhealthy.empty()) written.unhealthy = unhealthy.front();
+    return written;
+  }
+
+ private:
+  Ranks& ranks_;
+  const Shard& shard_;
+  const Work& work_;
+  Assembler assembler_;
+  std::unique_ptr<Writer> writer_;
+};
+
 class Commit {
  public:
-  Commit(FileSystem& fs, const Path& path, const Catalog& catalog, Writer& writer, Ranks& ranks)
-      : fs_(fs), path_(path), catalog_(catalog), writer_(writer), ranks_(ranks) {
-    if (shared()) pieces_ = share_pieces(catalog.plan(), catalog.layout(), ranks.size());
-  }
+  Commit(FileSystem& fs, const Path& path, ShardWriter& mine, Ranks& ranks)
+      : fs_(fs), path_(path), mine_(mine), ranks_(ranks) {}
 
   // The folder is left unsynced.
   Result<Written> attempt(const Approval& approve) {
     Result<Written> written = write(approve);
-    if (pending_ && !written && !shared()) writer_.salvage_from(pending_->abandon());
+    if (pending_ && !written && !mine_.shared()) mine_.writer().salvage_from(pending_->abandon());
     pending_.reset();
     if (!written && Path(written.error().path).filename() == temporary_) written.error().path = path_;
     return written;
   }
 
  private:
-  [[nodiscard]] bool shared() const { return ranks_.size() > 1; }
-
   Result<Written> write(const Approval& approve) {
     CKPT_TRY(agree(ranks_, ranks_.leads() ? begin() : Status()));
     temporary_ = CKPT_TRY(broadcast(ranks_, temporary_));
-    const std::string share = CKPT_TRY(agree(ranks_, shared() ? write_share() : write_whole()));
-    const std::vector<std::string> shares = CKPT_TRY(gather_to_leader(ranks_, share));
-    if (shared()) CKPT_TRY(agree(ranks_, ranks_.leads() ? join(shares) : Status()));
-    Written written = writer_.outcome();
-    written.buffer_warnings = CKPT_TRY(all_gather(ranks_, std::move(written.buffer_warnings)));
-    if (Status healthy = agree(ranks_, written.unhealthy ? Failure(*written.unhealthy) : Status()); !healthy) {
-      written.unhealthy = std::move(healthy.error());
-    }
+    CKPT_TRY(mine_.shared() ? write_shard() : write_whole());
+    Written written = CKPT_TRY(mine_.outcome());
     CKPT_TRY(agree(ranks_, ranks_.leads() ? end(written, approve) : Status()));
     return written;
   }
 
   Status begin() {
-    pending_.emplace(CKPT_TRY(PendingFile::create(fs_, path_, shared() ? Access::create : Access::create_uncached)));
+    const Access access = mine_.shared() ? Access::create : Access::create_uncached;
+    pending_.emplace(CKPT_TRY(PendingFile::create(fs_, path_, access)));
     temporary_ = pending_->file().path().filename();
-    CKPT_TRY(writer_.begin(pending_->file()));
-    return shared() ? pending_->file().sync() : Status();
+    CKPT_TRY(mine_.writer().begin(pending_->file()));
+    return mine_.shared() ? pending_->file().sync() : Status();
+  }
+
+  Status write_whole() {
+    return mine_.write([&](std::uint64_t offset, auto bytes) { return write_all(pending_->file(), offset, bytes); });
+  }
+
+  Status write_shard() {
+    Result<std::unique_ptr<File>> file = fs_.open(folder_of(path_) / temporary_, Access::join_uncached);
+    return mine_.write_together(CKPT_TRY(agree(ranks_, std::move(file).map_error(not_shared))));
   }
 
   Status end(Written& written, const Approval& approve) {
-    CKPT_TRY(writer_.end(pending_->file()));
+    CKPT_TRY(mine_.writer().end(pending_->file()));
     if (approve) CKPT_TRY(approve(written));
     return pending_->publish();
   }
 
-  Result<std::string> write_whole() {
-    CKPT_TRY(writer_.write_pieces(
-        [&](std::uint64_t offset, auto bytes) { return write_all(pending_->file(), offset, bytes); }));
-    return "";
-  }
-
-  // The blocks in which two ranks' bytes meet. The payload starts at a block's start, and the table is the leader's.
-  [[nodiscard]] std::set<std::uint64_t> shared_blocks() const {
-    std::set<std::uint64_t> blocks{writer_.frame().table / kBlockBytes};
-    for (const OwnedPiece& piece : pieces_) {
-      if (piece.index == 0 || piece.owner == pieces_[piece.index - 1].owner) continue;
-      blocks.insert((writer_.frame().payload + catalog_.field(piece.field).offset + piece.start) / kBlockBytes);
-    }
-    return blocks;
-  }
-
-  // Network file systems cache whole blocks, so two machines that write parts of one can undo each other. Such edges go
-  // to the leader instead, in the result, after the header's digest and those of this rank's pieces.
-  Result<std::string> write_share() {
-    const std::unique_ptr<File> file =
-        CKPT_TRY(fs_.open(folder_of(path_) / temporary_, Access::join_uncached).map_error(not_shared));
-    const std::set<std::uint64_t> blocks = shared_blocks();
-    std::mutex mutex;
-    std::string edges;
-    const auto put = [&](std::uint64_t offset, std::span<const std::byte> bytes) -> Status {
-      for (std::size_t count = 0; !bytes.empty(); offset += count, bytes = bytes.subspan(count)) {
-        const auto next = blocks.lower_bound(offset / kBlockBytes);  // the table's is the last
-        const bool is_edge = *next == offset / kBlockBytes;
-        count = std::min<std::uint64_t>(bytes.size(), (*next + (is_edge ? 1 : 0)) * kBlockBytes - offset);
-        if (is_edge) {
-          const std::lock_guard lock(mutex);
-          pack(edges, offset);
-          pack_text(edges, {reinterpret_cast<const char*>(bytes.data()), count});
-        } else {
-          CKPT_TRY(write_all(*file, offset, bytes.first(count)));
-        }
-      }
-      return {};
-    };
-    CKPT_TRY(writer_.write_pieces(put, own_pieces(catalog_, ranks_)));
-    CKPT_TRY(file->sync());
-    CKPT_TRY(file->close());
-    std::string share;
-    pack(share, writer_.header_digest());
-    for (const OwnedPiece& piece : pieces_) {
-      if (piece.owner == ranks_.rank()) pack(share, writer_.table()[piece.index]);
-    }
-    return share + edges;
-  }
-
-  Status join(const std::vector<std::string>& gathered) {
-    std::vector<std::string_view> shares(gathered.begin(), gathered.end());
-    for (std::string_view& share : shares) {
-      if (unpack<Digest>(share) == writer_.header_digest()) continue;
-      return fail(Code::ReplicaMismatch, "the ranks do not agree on the manifest of the step.");
-    }
-    for (const OwnedPiece& piece : pieces_) writer_.table()[piece.index] = unpack<Digest>(shares[piece.owner]);
-    for (std::string_view& edges : shares) {
-      while (!edges.empty()) {
-        const auto offset = unpack<std::uint64_t>(edges);
-        CKPT_TRY(write_all(pending_->file(), offset, bytes_of(unpack_text(edges))));
-      }
-    }
-    return {};
-  }
-
   FileSystem& fs_;
   const Path& path_;
-  const Catalog& catalog_;
-  Writer& writer_;
+  ShardWriter& mine_;
   Ranks& ranks_;
-  std::vector<OwnedPiece> pieces_;
   std::optional<PendingFile> pending_;  // the leader's
   std::string temporary_;
 };
 
 }  // namespace
 
-Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Source& source, const HealthCheck& check,
+Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Shard& shard, const HealthCheck& check,
                                  const Work& work, const Retry& retry, const Approval& approve, Ranks& ranks) {
-  const std::unique_ptr<Writer> writer = CKPT_TRY(at(path.native(), agree(ranks, Writer::make(source, check, work))));
-  Commit commit(fs, path, source.catalog(), *writer, ranks);
+  ShardWriter mine(ranks, shard, work);
+  CKPT_TRY(at(path.native(), mine.prepare(check)));
+  Commit commit(fs, path, mine, ranks);
   const Retry as_the_leader_says = [&](const Error& error, int attempt) {
-    return broadcast(ranks, ranks.leads() && retry && retry(error, attempt) ? "again" : "") == "again";
+    const bool again = ranks.leads() && ranks.connected() && retry && retry(error, attempt);
+    return broadcast(ranks, again ? "again" : "") == "again";
   };
   Written written =
       CKPT_TRY(at(path.native(), with_retries(as_the_leader_says, [&] { return commit.attempt(approve); })));
@@ -146,10 +126,40 @@ Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Source&
   return written;
 }
 
+Result<Written> hash_checkpoint(const Shard& shard, const HealthCheck& check, const Work& work, Ranks& ranks) {
+  ShardWriter mine(ranks, shard, work);
+  CKPT_TRY(mine.hash(check));
+  return mine.outcome();
+}
+
+Result<std::vector<Digest>> field_digests(const Shard& shard, const Work& work, Ranks& ranks) {
+  const HealthCheck no_check;
+  ShardWriter mine(ranks, shard, work);
+  CKPT_TRY(mine.hash(no_check));
+  const Catalog& catalog = shard.catalog();
+  std::vector<Digest> digests(catalog.layout().fields().size());
+  std::string message;
+  for (std::size_t field = 0; ranks.leads() && field < digests.size(); ++field) {
+    const std::uint64_t first = catalog.first_piece(field);
+    pack(message,
+         digest_of(std::as_bytes(mine.writer().table().subspan(first, catalog.first_piece(field + 1) - first))));
+  }
+  message = CKPT_TRY(broadcast(ranks, std::move(message)));
+  std::string_view rest = message;
+  for (Digest& digest : digests) digest = unpack<Digest>(rest);
+  return digests;
+}
+
+std::optional<Error> as_the_leader_found(Ranks& ranks, std::optional<Error> unhealthy) {
+  const auto all = all_gather(ranks, ranks.leads() && unhealthy ? std::vector{*unhealthy} : std::vector<Error>());
+  if (!all) return unhealthy;
+  return all->empty() ? std::nullopt : std::optional(all->front());
+}
+
 Error not_shared(Error error) {
   if (error.code != Code::NotFound) return error;
   error.code = Code::UnfitFileSystem;
-  error.message += " Rank 0 sees this file: the run must be on a file system that all ranks share.";
+  error.message += " Rank 0 sees this file: it must be on a file system that all ranks share.";
   return error;
 }
 

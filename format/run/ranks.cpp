@@ -1,32 +1,36 @@
 #include "format/run/ranks.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "format/io/files.h"
 
 namespace ckpt {
 namespace {
 
-// Sends `mine` to the rank `to`, if there is one, and returns what the ranks `from` send. Sizes go first.
-Result<std::vector<std::string>> pass(Ranks& ranks, std::string mine, std::optional<unsigned> to,
-                                      const std::vector<unsigned>& from) {
-  std::uint64_t size = mine.size();
-  std::vector<std::uint64_t> sizes(from.size());
-  std::vector<Ranks::Message> sends;
-  std::vector<Ranks::Message> receives;
-  if (to) sends.push_back({*to, std::as_writable_bytes(std::span(&size, 1))});
-  for (std::size_t index = 0; index < from.size(); ++index) {
-    receives.push_back({from[index], std::as_writable_bytes(std::span(&sizes[index], 1))});
-  }
-  CKPT_TRY(ranks.exchange(sends, receives));
-  std::vector<std::string> theirs(from.size());
-  if (to) sends.front().bytes = writable_bytes_of(mine);
-  for (std::size_t index = 0; index < from.size(); ++index) {
-    theirs[index].resize(sizes[index]);
-    receives[index].bytes = writable_bytes_of(theirs[index]);
-  }
-  CKPT_TRY(ranks.exchange(sends, receives));
+using Peer = std::optional<unsigned>;
+
+// Sends `mine` to one rank, and returns what another sends. The size goes first.
+Result<std::string> pass(Ranks& ranks, std::span<std::byte> mine, Peer to, Peer from) {
+  const auto swap = [&](std::span<std::byte> out, std::span<std::byte> in) {
+    const Ranks::Message send{to.value_or(0), out};
+    const Ranks::Message receive{from.value_or(0), in};
+    return ranks.exchange({&send, to && !out.empty() ? 1U : 0U}, {&receive, from && !in.empty() ? 1U : 0U});
+  };
+  std::uint64_t our_size = mine.size();
+  std::uint64_t their_size = 0;
+  CKPT_TRY(swap(std::as_writable_bytes(std::span(&our_size, 1)), std::as_writable_bytes(std::span(&their_size, 1))));
+  std::string theirs(their_size, '\0');
+  CKPT_TRY(swap(mine, writable_bytes_of(theirs)));
   return theirs;
+}
+
+// In the binomial tree, how far below this rank its parent is. Its children lie at each smaller power of two above it.
+unsigned reach_in_tree(const Ranks& ranks) {
+  return ranks.leads() ? std::bit_ceil(ranks.size()) : 1U << std::countr_zero(ranks.rank());
 }
 
 }  // namespace
@@ -51,55 +55,27 @@ std::string_view unpack_text(std::string_view& message) {
   return std::exchange(message, message.substr(size)).substr(0, size);
 }
 
-// Bruck's algorithm: each round doubles what a rank knows of those that follow it in the ring.
-Result<std::vector<std::string>> all_gather(Ranks& ranks, std::string mine) {
+Result<std::string> reduce(Ranks& ranks, std::string mine, const Combine& combine) {
   const unsigned me = ranks.rank();
-  const unsigned size = ranks.size();
-  std::vector<std::string> known{std::move(mine)};
-  for (unsigned reach = 1; reach < size; reach *= 2) {
-    std::string message;
-    for (unsigned index = 0; index < std::min(reach, size - reach); ++index) pack_text(message, known[index]);
-    const std::vector<std::string> got =
-        CKPT_TRY(pass(ranks, message, (me + size - reach) % size, {(me + reach) % size}));
-    for (std::string_view rest = got.front(); !rest.empty();) known.emplace_back(unpack_text(rest));
+  for (unsigned reach = 1; reach < reach_in_tree(ranks) && me + reach < ranks.size(); reach *= 2) {
+    std::string upper = CKPT_TRY(pass(ranks, {}, std::nullopt, me + reach));
+    mine = combine ? combine(std::move(mine), std::move(upper)) : std::move(mine) + upper;
   }
-  std::rotate(known.begin(), known.end() - me, known.end());
-  return known;
-}
-
-Result<std::vector<std::string>> gather_to_leader(Ranks& ranks, std::string mine) {
-  if (!ranks.leads()) return pass(ranks, std::move(mine), 0, {});
-  std::vector<unsigned> others;
-  for (unsigned rank = 1; rank < ranks.size(); ++rank) others.push_back(rank);
-  std::vector<std::string> all = CKPT_TRY(pass(ranks, "", std::nullopt, others));
-  all.insert(all.begin(), std::move(mine));
-  return all;
+  if (ranks.leads()) return mine;
+  return pass(ranks, writable_bytes_of(mine), me - reach_in_tree(ranks), std::nullopt);
 }
 
 Result<std::string> broadcast(Ranks& ranks, std::string mine) {
-  return std::move(CKPT_TRY(all_gather(ranks, ranks.leads() ? std::move(mine) : "")).front());
+  const unsigned me = ranks.rank();
+  if (!ranks.leads()) mine = CKPT_TRY(pass(ranks, {}, std::nullopt, me - reach_in_tree(ranks)));
+  for (unsigned reach = reach_in_tree(ranks) / 2; reach > 0; reach /= 2) {
+    if (me + reach < ranks.size()) CKPT_TRY(pass(ranks, writable_bytes_of(mine), me + reach, std::nullopt));
+  }
+  return mine;
 }
 
-Result<std::vector<Error>> all_gather(Ranks& ranks, std::vector<Error> mine) {
-  if (ranks.size() == 1) return mine;
-  std::string message;
-  for (Error& error : mine) {
-    if (!ranks.leads()) error.message.insert(0, say("on rank {}, ", ranks.rank()));
-    pack(message, error.code);
-    for (const std::string* text : {&error.message, &error.name, &error.field, &error.path}) pack_text(message, *text);
-    pack(message, error.offset.has_value());
-    pack(message, error.offset.value_or(0));
-  }
-  std::vector<Error> all;
-  for (std::string_view rest : CKPT_TRY(all_gather(ranks, std::move(message)))) {
-    while (!rest.empty()) {
-      Error& error = all.emplace_back(Error{unpack<Code>(rest)});
-      for (std::string* text : {&error.message, &error.name, &error.field, &error.path}) *text = unpack_text(rest);
-      const bool has_offset = unpack<bool>(rest);
-      if (const auto offset = unpack<std::uint64_t>(rest); has_offset) error.offset = offset;
-    }
-  }
-  return all;
+Result<std::string> all_reduce(Ranks& ranks, std::string mine, const Combine& combine) {
+  return broadcast(ranks, CKPT_TRY(reduce(ranks, std::move(mine), combine)));
 }
 
 Status all_reduce(Ranks& ranks, std::span<double> numbers) {
@@ -110,13 +86,79 @@ Status all_reduce(Ranks& ranks, std::span<double> numbers) {
     pack(message, index);
     pack(message, std::exchange(numbers[index], 0));
   }
-  for (std::string_view rest : CKPT_TRY(all_gather(ranks, std::move(message)))) {
-    while (!rest.empty()) {
-      const auto index = unpack<std::size_t>(rest);
-      numbers[index] += unpack<double>(rest);
-    }
+  message = CKPT_TRY(all_reduce(ranks, std::move(message)));
+  for (std::string_view rest = message; !rest.empty();) {
+    const auto index = unpack<std::size_t>(rest);
+    numbers[index] += unpack<double>(rest);
   }
   return {};
+}
+
+Result<std::vector<std::string>> all_gather(Ranks& ranks, std::string_view mine) {
+  std::string message;
+  pack_text(message, mine);
+  message = CKPT_TRY(all_reduce(ranks, std::move(message)));
+  std::vector<std::string> all;
+  for (std::string_view rest = message; !rest.empty();) all.emplace_back(unpack_text(rest));
+  return all;
+}
+
+Result<std::vector<Error>> all_gather(Ranks& ranks, std::vector<Error> mine) {
+  if (ranks.size() == 1) return mine;
+  std::string message;
+  for (Error& error : mine) {
+    if (!error.rank && !ranks.leads()) error.message.insert(0, say("on rank {}, ", ranks.rank()));
+    pack(message, error.code);
+    for (const std::string* text : {&error.message, &error.name, &error.field, &error.path}) pack_text(message, *text);
+    pack(message, error.offset.has_value());
+    pack(message, error.offset.value_or(0));
+    pack(message, error.rank.value_or(ranks.rank()));
+  }
+  message = CKPT_TRY(all_reduce(ranks, std::move(message)));
+  std::vector<Error> all;
+  for (std::string_view rest = message; !rest.empty();) {
+    Error& error = all.emplace_back(Error{unpack<Code>(rest)});
+    for (std::string* text : {&error.message, &error.name, &error.field, &error.path}) *text = unpack_text(rest);
+    const bool has_offset = unpack<bool>(rest);
+    if (const auto offset = unpack<std::uint64_t>(rest); has_offset) error.offset = offset;
+    error.rank = unpack<unsigned>(rest);
+  }
+  return all;
+}
+
+// Bruck's algorithm: a text goes round the ring in hops, one for each bit of the distance that it has to go.
+Result<std::string> all_to_all(Ranks& ranks, const std::map<unsigned, std::string>& mine) {
+  const unsigned me = ranks.rank();
+  const unsigned size = ranks.size();
+  std::string held;
+  for (const auto& [to, text] : mine) {
+    pack(held, (to + size - me) % size);
+    pack_text(held, text);
+  }
+  for (unsigned hop = 1; hop < size; hop *= 2) {
+    std::string going;
+    std::string staying;
+    for (std::string_view rest = held; !rest.empty();) {
+      const auto distance = unpack<unsigned>(rest);
+      std::string& heap = (distance & hop) != 0 ? going : staying;
+      pack(heap, distance);
+      pack_text(heap, unpack_text(rest));
+    }
+    held = staying + CKPT_TRY(pass(ranks, writable_bytes_of(going), (me + hop) % size, (me + size - hop) % size));
+  }
+  std::string arrived;
+  for (std::string_view rest = held; !rest.empty();) {
+    std::ignore = unpack<unsigned>(rest);
+    arrived += unpack_text(rest);
+  }
+  return arrived;
+}
+
+Result<unsigned> count_neighbours(Ranks& ranks) {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  const std::string_view machine = name.data();
+  return std::ranges::count(CKPT_TRY(all_gather(ranks, machine)), machine);
 }
 
 Status agree(Ranks& ranks, const Status& mine) {

@@ -2,6 +2,8 @@
 // collective: all ranks call it, in the same order, one call at a time.
 #pragma once
 
+#include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +28,11 @@ class Ranks {
   [[nodiscard]] virtual unsigned size() const { return 1; }
   [[nodiscard]] bool leads() const { return rank() == 0; }
 
+  // The same ranks over a channel of their own, which a second thread may use meanwhile.
+  [[nodiscard]] virtual Ranks& background() { return *this; }
+
+  [[nodiscard]] bool connected() const { return connected_.has_value(); }
+
   // Returns once all are done. Between two ranks, sends meet receives of the same size in order. After a failure the
   // ranks may be out of step, so every later exchange fails too.
   [[nodiscard]] Status exchange(std::span<const Message> sends, std::span<const Message> receives);
@@ -38,16 +45,27 @@ class Ranks {
   Status connected_;
 };
 
-// What each rank gave, by rank.
-[[nodiscard]] Result<std::vector<std::string>> all_gather(Ranks& ranks, std::string mine);
-// The same on the leader alone; the others get nothing.
-[[nodiscard]] Result<std::vector<std::string>> gather_to_leader(Ranks& ranks, std::string mine);
+// In each of these, a rank has log2(size) peers at most.
+
+// Joins the texts of two runs of ranks, of which the lower comes first.
+using Combine = std::function<std::string(std::string lower, std::string upper)>;
+// All ranks' texts as one, on the leader alone; the others get nothing. By default one follows the other.
+[[nodiscard]] Result<std::string> reduce(Ranks& ranks, std::string mine, const Combine& combine = {});
 // What the leader gave.
 [[nodiscard]] Result<std::string> broadcast(Ranks& ranks, std::string mine);
-// Every rank's errors, in the order of the ranks. Those of any but the leader say whose they are.
-[[nodiscard]] Result<std::vector<Error>> all_gather(Ranks& ranks, std::vector<Error> mine);
+// As reduce(), on every rank.
+[[nodiscard]] Result<std::string> all_reduce(Ranks& ranks, std::string mine, const Combine& combine = {});
 // Adds up each number over the ranks, in their order. Zeros are not sent.
 [[nodiscard]] Status all_reduce(Ranks& ranks, std::span<double> numbers);
+// What each rank gave, by rank.
+[[nodiscard]] Result<std::vector<std::string>> all_gather(Ranks& ranks, std::string_view mine);
+// Every rank's errors, in the order of the ranks, each with its rank. Those of any but the leader also say whose.
+[[nodiscard]] Result<std::vector<Error>> all_gather(Ranks& ranks, std::vector<Error> mine);
+// Each rank gives texts for any ranks, and gets those that are for it, one after the other in some fixed order.
+[[nodiscard]] Result<std::string> all_to_all(Ranks& ranks, const std::map<unsigned, std::string>& mine);
+
+// How many of the ranks run on this machine.
+[[nodiscard]] Result<unsigned> count_neighbours(Ranks& ranks);
 
 // The failure of the lowest rank that has one, on all ranks.
 [[nodiscard]] Status agree(Ranks& ranks, const Status& mine);

@@ -2,50 +2,25 @@
 #include <utility>
 
 #include "format/run/aside.h"
+#include "format/run/joint_reading.h"
 #include "format/run/run_folder.h"
-#include "format/run/shares.h"
 
 namespace ckpt {
-namespace {
 
-// Collective. `reader` is this rank's view of the file that the leader has named.
-Result<Examination> examine_shares(Ranks& ranks, const Result<const Reader*>& reader, const HealthCheck& check,
-                                   const Work& work) {
-  const Result<Digest> root = reader.and_then([](const Reader* opened) { return opened->root(); });
-  const std::string leaders_root = CKPT_TRY(broadcast(ranks, root ? digest_text(*root) : ""));
-  const auto examine_own = [&](const Digest& seen) -> Result<Examination> {
-    const Reader& file = **reader;
-    if (digest_text(seen) == leaders_root) return examine(file, check, work, {}, own_pieces(file.catalog(), ranks));
-    return at(file.path(), fail(Code::UnfitFileSystem, "this is another file than rank 0 sees there."));
-  };
-  Examination found = CKPT_TRY(agree(ranks, root.and_then(examine_own)));
-  for (std::vector<Error>* errors : {&found.damage, &found.unhealthy, &found.warnings}) {
-    *errors = CKPT_TRY(all_gather(ranks, std::move(*errors)));
-  }
-  return found;
-}
-
-}  // namespace
-
-// The leader names each file that it wants examined, and then none. It takes the last of them, if it takes any.
 Result<Survey> RunFolder::survey(const Work& work, Ranks& ranks, const std::optional<Wanted>& wanted) const {
-  const auto examine_together = [&](const Reader& reader) {
-    return broadcast(ranks, Path(reader.path()).filename()).and_then([&](const std::string&) {
-      return examine_shares(ranks, &reader, options_.check, work);
-    });
-  };
-  const Verifier verify{options_.check, examine_together};
-  Result<Survey> survey = !lock_   ? Survey()
-                          : wanted ? survey_wanted(fs_, folder_, *wanted, verify)
-                                   : survey_run(fs_, folder_, verify);
-  while (true) {
-    const std::string name = CKPT_TRY(broadcast(ranks, ""));
-    if (name.empty()) return agree(ranks, std::move(survey));
-    Result<std::unique_ptr<Reader>> reader = Reader::open(fs_, folder_ / name).map_error(not_shared);
-    const Result<const Reader*> view = reader ? Result<const Reader*>(reader->get()) : Failure(reader.error());
-    if (!examine_shares(ranks, view, options_.check, work)) continue;
-    survey->chosen = OpenStep{(*reader)->catalog().manifest().step.value_or(0), std::move(*reader)};
+  JointReading reading(ranks, folder_, options_.check, work);
+  if (!lock_) {
+    std::unique_ptr<Source> chosen =
+        CKPT_TRY(reading.follow([this](const Path& path) { return Reader::open(fs_, path); }));
+    if (!chosen) return Survey();
+    const std::uint64_t step = chosen->catalog().manifest().step.value_or(0);
+    return Survey{.chosen = OpenStep{step, std::unique_ptr<Reader>(static_cast<Reader*>(chosen.release()))}};
   }
+  const Verifier verify{options_.check, [&](const Reader& reader) { return reading.examine(reader, true); }};
+  Result<Survey> survey = wanted ? survey_wanted(fs_, folder_, *wanted, verify) : survey_run(fs_, folder_, verify);
+  CKPT_TRY(reading.conclude(survey ? Result<const Source*>(survey->chosen ? survey->chosen->reader.get() : nullptr)
+                                   : Failure(survey.error())));
+  return survey;
 }
 
 // Whatever this object has done since open() may have failed half way, just as another writer's work may.

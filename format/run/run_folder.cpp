@@ -78,24 +78,22 @@ Retry RunFolder::retry_policy(std::uint64_t step) {
   };
 }
 
-Result<Written> RunFolder::commit(const Source& source, const Work& work, Ranks& ranks) {
-  const std::optional<std::uint64_t> step = source.catalog().manifest().step;
+Result<Written> RunFolder::commit(const Shard& shard, const Work& work, Ranks& ranks) {
+  const std::optional<std::uint64_t> step = shard.catalog().manifest().step;
   if (!step) return at(folder_.native(), fail(Code::BadUsage, "a checkpoint in a run needs a step."));
-  if (ranks.size() == 1 && log_ && step <= newest_) return confirm_same(source, *step, work);
+  const bool is_old = !CKPT_TRY(broadcast(ranks, log_ && step <= newest_ ? "old" : "")).empty();
+  if (is_old) return confirm_same(shard, *step, work, ranks);
   const Retry retry = retry_policy(*step);
-  CKPT_TRY(agree(ranks, lock_ ? begin_commit(*step, retry) : Status()));
+  CKPT_TRY(agree(ranks, lock_ ? begin_commit(retry) : Status()));
   const Path path = folder_ / step_file_name(*step);
-  Written written = CKPT_TRY(write_checkpoint(fs_, path, source, options_.check, work, retry, {}, ranks));
-  CKPT_TRY(agree(ranks, lock_ ? end_commit(source.catalog(), retry, written) : Status()));
-  // The step is committed, so no failure counts from here on. Only the leader has weighed the buffers.
-  const std::vector<Error> mine = lock_ && written.unhealthy ? std::vector{*written.unhealthy} : std::vector<Error>();
-  for (const Error& why : all_gather(ranks, mine).value_or(mine)) written.unhealthy = why;
+  Written written = CKPT_TRY(write_checkpoint(fs_, path, shard, options_.check, work, retry, {}, ranks));
+  CKPT_TRY(agree(ranks, lock_ ? end_commit(shard.catalog(), retry, written) : Status()));
+  written.unhealthy = as_the_leader_found(ranks, std::move(written.unhealthy));
   return written;
 }
 
-Status RunFolder::begin_commit(std::uint64_t step, const Retry& retry) {
+Status RunFolder::begin_commit(const Retry& retry) {
   if (!log_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
-  if (step <= newest_) return not_newer(step);
   return with_retries(retry, [&] { return withdraw_stray_marker().and_then([&] { return log_->sync(); }); });
 }
 
@@ -133,17 +131,17 @@ Status RunFolder::withdraw_stray_marker() {
   return {};
 }
 
-Result<Written> RunFolder::confirm_same(const Source& source, std::uint64_t step, const Work& work) {
-  const Listing listing = CKPT_TRY(list_run(fs_, folder_));
-  if (const StepNames* names = listing.find(step); names != nullptr && !names->markers.empty()) {
-    const Marker marker = CKPT_TRY(read_marker(fs_, folder_, *names));
-    Written written = CKPT_TRY(hash_checkpoint(source, options_.check, work));
-    if (written.root == marker.root) return written;
-  }
-  return not_newer(step);
+Result<Written> RunFolder::confirm_same(const Shard& shard, std::uint64_t step, const Work& work, Ranks& ranks) {
+  Written written = CKPT_TRY(hash_checkpoint(shard, options_.check, work, ranks));
+  CKPT_TRY(agree(ranks, lock_ ? check_committed(step, written.root) : Status()));
+  return written;
 }
 
-Failure RunFolder::not_newer(std::uint64_t step) const {
+Status RunFolder::check_committed(std::uint64_t step, const Digest& root) {
+  const Listing listing = CKPT_TRY(list_run(fs_, folder_));
+  if (const StepNames* names = listing.find(step); names != nullptr && !names->markers.empty()) {
+    if (CKPT_TRY(read_marker(fs_, folder_, *names)).root == root) return {};
+  }
   return at(folder_.native(),
             fail(Code::StepNotNewer,
                  "cannot save another state as step {}: the run is at step {}, and a committed step is never "

@@ -57,10 +57,10 @@ class RunFolder {
   [[nodiscard]] Status sync_log();
   void record(Event event);
 
-  // Saves the source as the step in its manifest, and prunes. On success the marker is durable. A step at or below
+  // Saves the shard as the step in its manifest, and prunes. On success the marker is durable. A step at or below
   // the newest is refused with StepNotNewer, unless the folder has that very state. One commit at a time.
   // Several ranks each write their own pieces.
-  [[nodiscard]] Result<Written> commit(const Source& source, const Work& work, Ranks& ranks = Ranks::alone());
+  [[nodiscard]] Result<Written> commit(const Shard& shard, const Work& work, Ranks& ranks = Ranks::alone());
   // Again, for the scores that were logged after the last commit. Not during one.
   void prune();
   // Moves the steps after `step`, which must be usable, and their lines of the log into a new folder under aside/.
@@ -83,12 +83,12 @@ class RunFolder {
   Status settle_steps(const Listing& listing, const OpenStep& chosen, const Work& work);
   Result<bool> adopt(const StepNames& names, const Work& work);
   Status mark(const OpenStep& step, bool healthy);
-  Status begin_commit(std::uint64_t step, const Retry& retry);
+  Status begin_commit(const Retry& retry);
   Status end_commit(const Catalog& catalog, const Retry& retry, Written& written);
   void weigh_buffers(const Catalog& catalog, std::uint64_t step, Written& written);
   Status withdraw_stray_marker();
-  Result<Written> confirm_same(const Source& source, std::uint64_t step, const Work& work);
-  [[nodiscard]] Failure not_newer(std::uint64_t step) const;
+  Result<Written> confirm_same(const Shard& shard, std::uint64_t step, const Work& work, Ranks& ranks);
+  Status check_committed(std::uint64_t step, const Digest& root);
   Retry retry_policy(std::uint64_t step);
   void tell_of_scores(bool removes);
 

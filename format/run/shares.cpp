@@ -39,6 +39,19 @@ PieceFilter own_pieces(const Catalog& catalog, const Ranks& ranks) {
   return [own = std::move(own)](std::uint64_t piece) { return own[piece]; };
 }
 
+std::vector<Held> own_boxes(const Catalog& catalog, const Ranks& ranks) {
+  std::vector<Held> boxes;
+  for (const OwnedPiece& piece : share_pieces(catalog.plan(), catalog.layout(), ranks.size())) {
+    const Field& field = catalog.field(piece.field);
+    if (field.kind != FieldKind::data && piece.owner != ranks.rank()) continue;
+    const std::size_t width = dtype_width(field.dtype);
+    if (boxes.empty() || boxes.back().field != piece.field)
+      boxes.push_back({{piece.field, {piece.start / width}, {0}}});
+    boxes.back().size[0] += piece.bytes / width;
+  }
+  return boxes;
+}
+
 Status spread_pieces(Ranks& ranks, const State& state, std::span<const OwnedPiece> pieces) {
   if (ranks.size() == 1) return {};
   // Neighbours of one owner travel together, with the padding between them.

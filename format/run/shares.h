@@ -1,11 +1,11 @@
-// Which rank answers for each piece of a checkpoint. It follows from the plan and the number of ranks, and is never
-// stored.
+// Equal shares of a checkpoint's pieces, by which ranks divide its verifying, and the trainer its moments. They follow
+// from the plan and the number of ranks, and are never stored.
 #pragma once
 
 #include <vector>
 
 #include "format/file/source.h"
-#include "format/run/ranks.h"
+#include "format/run/schedule.h"
 
 namespace ckpt {
 
@@ -19,6 +19,9 @@ struct OwnedPiece : Piece {
 
 // This rank's pieces. One past the last counts as the leader's.
 [[nodiscard]] PieceFilter own_pieces(const Catalog& catalog, const Ranks& ranks);
+
+// What a rank holds of a State in which it has all weights, but only its own pieces of the moments.
+[[nodiscard]] std::vector<Held> own_boxes(const Catalog& catalog, const Ranks& ranks);
 
 // Collective: every rank's State gets these pieces from their owners. They must be in order.
 [[nodiscard]] Status spread_pieces(Ranks& ranks, const State& state, std::span<const OwnedPiece> pieces);

@@ -4,58 +4,58 @@
 
 namespace ckpt {
 
-Snapshot::Snapshot(const Source& live, std::span<std::byte> spare)
-    : Source(live.shared_catalog(), live.path()),
-      live_(live),
-      spare_(spare),
-      places_(catalog().piece_count(), Place::live),
-      live_pieces_(catalog().piece_count()) {
+Snapshot::Snapshot(const Shard& live, std::span<std::byte> spare)
+    : live_(live), spare_(spare), places_(live.parts(), Place::live), live_parts_(live.parts()) {
   for (std::uint64_t used = 0; slots_.size() < places_.size();) {
-    const std::size_t bytes = catalog().piece(places_.size() - 1 - slots_.size()).bytes;
+    const std::size_t bytes = live.bytes_of_part(places_.size() - 1 - slots_.size());
     if (bytes > spare_.size() - used) break;
     slots_.push_back(used);
     used += bytes;
   }
 }
 
-Status Snapshot::read(const Piece& piece, std::span<std::byte> out) const {
+std::span<std::byte> Snapshot::slot_of(std::size_t part) const {
+  return spare_.subspan(slots_[places_.size() - 1 - part], live_.bytes_of_part(part));
+}
+
+Status Snapshot::read(std::size_t part, std::span<std::byte> out) {
+  if (live_.schedule() != nullptr && places_.size() - part <= slots_.size()) copy(part);
   std::unique_lock lock(mutex_);
-  Place& place = places_[piece.index];
+  Place& place = places_[part];
   changed_.wait(lock, [&] { return place != Place::copying; });
   if (place == Place::copied) {
     lock.unlock();
-    std::ranges::copy(spare_.subspan(slots_[places_.size() - 1 - piece.index], piece.bytes), out.begin());
+    std::ranges::copy(slot_of(part), out.begin());
     return {};
   }
   if (released_) return fail(Code::IoError, "the disk lost part of the save, and the state has changed since.");
-  if (place == Place::live) --live_pieces_;
+  if (place == Place::live) --live_parts_;
   place = Place::taken;
   ++live_readers_;
   lock.unlock();
-  Status status = live_.read(piece, out);
+  Status status = live_.read(part, out);
   lock.lock();
-  if (--live_readers_ == 0 && live_pieces_ == 0) changed_.notify_all();
+  if (--live_readers_ == 0 && live_parts_ == 0) changed_.notify_all();
   return status;
 }
 
-// A piece that cannot be copied stays live, and the writer meets the same failure.
-void Snapshot::copy(std::uint64_t index) {
+// A part that cannot be copied stays live, and the writer meets the same failure.
+void Snapshot::copy(std::size_t part) {
   std::unique_lock lock(mutex_);
-  if (abandoned_ || places_[index] != Place::live) return;
-  places_[index] = Place::copying;
+  if (abandoned_ || places_[part] != Place::live) return;
+  places_[part] = Place::copying;
   lock.unlock();
-  const Piece piece = catalog().piece(index);
-  const bool copied = live_.read(piece, spare_.subspan(slots_[places_.size() - 1 - index], piece.bytes)).has_value();
+  const bool copied = live_.read(part, slot_of(part)).has_value();
   lock.lock();
-  places_[index] = copied ? Place::copied : Place::live;
-  if (copied) --live_pieces_;
+  places_[part] = copied ? Place::copied : Place::live;
+  if (copied) --live_parts_;
   changed_.notify_all();
 }
 
 void Snapshot::release(unsigned threads) {
   std::unique_lock lock(mutex_);
   if (released_) return;
-  if (live_pieces_ > 0 && !abandoned_) {
+  if (live_parts_ > 0 && !abandoned_) {
     lock.unlock();
     std::ignore = parallel_for(slots_.size(), {.threads = threads}, [this](std::uint64_t from_back, unsigned) {
       copy(places_.size() - 1 - from_back);
@@ -63,7 +63,7 @@ void Snapshot::release(unsigned threads) {
     });
     lock.lock();
   }
-  changed_.wait(lock, [this] { return abandoned_ || (live_pieces_ == 0 && live_readers_ == 0); });
+  changed_.wait(lock, [this] { return abandoned_ || (live_parts_ == 0 && live_readers_ == 0); });
   released_ = true;
 }
 

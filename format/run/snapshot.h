@@ -4,25 +4,26 @@
 #include <mutex>
 #include <vector>
 
-#include "format/file/source.h"
+#include "format/run/shard.h"
 
 namespace ckpt {
 
-// A Source as it is now, for a writer on another thread, although its owner will want to change it.
+// A Shard as it is now, for a writer on another thread, although its owner will want to change it.
 //
-// The writer takes pieces from the front, out of the live source. When the owner calls release(), the pieces at the
-// back are copied for as long as the spare memory lasts, and the owner waits for the writer to take those in between.
-// The live source is never read after release() has returned.
-class Snapshot final : public Source {
+// The writer takes parts out of the live shard, mostly from the front. When the owner calls release(), the parts at the
+// back are copied for as long as the spare memory lasts, and the owner waits for the writer to take the others.
+// The live shard is never read after release() has returned.
+//
+// One process that tries a save again reads back what it had written. Several ranks cannot, so there the writer also
+// copies the parts that it takes, if they have room.
+class Snapshot {
  public:
-  Snapshot(const Source& live, std::span<std::byte> spare);
+  Snapshot(const Shard& live, std::span<std::byte> spare);
 
-  [[nodiscard]] std::string_view format() const override { return live_.format(); }
+  // Fails with IoError for a part that is read again after it was taken and released.
+  [[nodiscard]] Status read(std::size_t part, std::span<std::byte> out);
 
-  // Fails with IoError for a piece that is read again after it was taken and released.
-  [[nodiscard]] Status read(const Piece& piece, std::span<std::byte> out) const override;
-
-  // For the owner: returns once the live source may change.
+  // For the owner: returns once the live shard may change.
   void release(unsigned threads);
 
   // For the writer: it will read no more, whether it succeeded or not.
@@ -31,17 +32,18 @@ class Snapshot final : public Source {
  private:
   enum class Place : std::uint8_t { live, taken, copying, copied };
 
-  void copy(std::uint64_t index);
+  void copy(std::size_t part);
+  [[nodiscard]] std::span<std::byte> slot_of(std::size_t part) const;
 
-  const Source& live_;
+  const Shard& live_;
   std::span<std::byte> spare_;
-  std::vector<std::uint64_t> slots_;  // where pieces go in spare_, from the last one backwards, while they fit
+  std::vector<std::uint64_t> slots_;  // where parts go in spare_, from the last one backwards, while they fit
 
-  mutable std::mutex mutex_;
-  mutable std::condition_variable changed_;
-  mutable std::vector<Place> places_;
-  mutable std::uint64_t live_pieces_;
-  mutable std::uint64_t live_readers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Place> places_;
+  std::uint64_t live_parts_;
+  std::uint64_t live_readers_ = 0;
   bool released_ = false;
   bool abandoned_ = false;
 };

@@ -176,11 +176,11 @@ Result<std::unique_ptr<Lock>> hold_step(FileSystem& fs, const Path& folder, cons
   return lock;
 }
 
-Result<Survey> find_latest(FileSystem& fs, const Path& folder, const HealthCheck& check, const Work& work) {
+Result<Survey> find_latest(FileSystem& fs, const Path& folder, const Verifier& verify) {
   constexpr int kMostListings = 100;
   Listing listing = CKPT_TRY(list_run(fs, folder));
   for (int listings = 1;; ++listings) {
-    Result<Survey> survey = survey_listing(fs, folder, listing, whole_verifier(check, work));
+    Result<Survey> survey = survey_listing(fs, folder, listing, verify);
     if (survey && !survey->chosen) {
       survey = no_step_yet(folder);
     }

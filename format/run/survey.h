@@ -82,7 +82,6 @@ struct Wanted {
 [[nodiscard]] Result<std::unique_ptr<Lock>> hold_step(FileSystem& fs, const Path& folder, const StepNames& names);
 
 // For readers, beside a writer that may be pruning: the step that a resume would take, which the result always has.
-[[nodiscard]] Result<Survey> find_latest(FileSystem& fs, const Path& folder, const HealthCheck& check,
-                                         const Work& work);
+[[nodiscard]] Result<Survey> find_latest(FileSystem& fs, const Path& folder, const Verifier& verify);
 
 }  // namespace ckpt

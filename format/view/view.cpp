@@ -6,40 +6,40 @@ namespace ckpt {
 namespace {
 
 // A block of a tensor whose elements follow each other in row-major order.
-struct Box {
+struct Block {
   Shape origin;
   Shape extent;
   std::uint64_t elements;
 };
 
 // The largest such block that starts at element `first` and has at most `most` elements.
-Box box_at(const Shape& shape, const Strides& dense, std::uint64_t first, std::uint64_t most) {
-  Box box{Shape(shape.size()), shape, 1};
+Block block_at(const Shape& shape, const Strides& dense, std::uint64_t first, std::uint64_t most) {
+  Block block{Shape(shape.size()), shape, 1};
   bool cut = false;
   for (std::size_t axis = 0; axis < shape.size() && !cut; ++axis) {
-    box.origin[axis] = first / dense[axis] % shape[axis];
+    block.origin[axis] = first / dense[axis] % shape[axis];
     cut = first % dense[axis] == 0 && dense[axis] <= most;
-    box.extent[axis] = cut ? std::min(shape[axis] - box.origin[axis], most / dense[axis]) : 1;
-    box.elements = box.extent[axis] * dense[axis];
+    block.extent[axis] = cut ? std::min(shape[axis] - block.origin[axis], most / dense[axis]) : 1;
+    block.elements = block.extent[axis] * dense[axis];
   }
-  return box;
+  return block;
 }
 
 struct Overlap {
   std::vector<Axis> axes;
   std::uint64_t from;  // element of the part's blob
-  std::uint64_t to;    // element of the box
+  std::uint64_t to;    // element of the block
 };
 
-std::optional<Overlap> overlap_of(const View::Part& part, const Box& box, const Strides& dense) {
+std::optional<Overlap> overlap_of(const View::Part& part, const Block& block, const Strides& dense) {
   Overlap overlap{{}, part.offset, 0};
   for (std::size_t axis = 0; axis < dense.size(); ++axis) {
-    const std::uint64_t low = std::max(part.origin[axis], box.origin[axis]);
-    const std::uint64_t high = std::min(part.origin[axis] + part.shape[axis], box.origin[axis] + box.extent[axis]);
+    const std::uint64_t low = std::max(part.origin[axis], block.origin[axis]);
+    const std::uint64_t high = std::min(part.origin[axis] + part.shape[axis], block.origin[axis] + block.extent[axis]);
     if (low >= high) return std::nullopt;
     overlap.axes.push_back({high - low, part.strides[axis], dense[axis]});
     overlap.from += (low - part.origin[axis]) * part.strides[axis];
-    overlap.to += (low - box.origin[axis]) * dense[axis];
+    overlap.to += (low - block.origin[axis]) * dense[axis];
   }
   return overlap;
 }
@@ -89,7 +89,7 @@ Status View::read(std::uint64_t first, std::span<std::byte> out) const {
   if (parts.empty() || covered != elements()) std::ranges::fill(out, std::byte{0});
   const Strides dense = dense_strides(shape);
   while (!out.empty() && !parts.empty()) {
-    const Box block = box_at(shape, dense, first, out.size() / width);
+    const Block block = block_at(shape, dense, first, out.size() / width);
     for (const Part& part : parts) {
       std::optional<Overlap> overlap = overlap_of(part, block, dense);
       if (!overlap) continue;

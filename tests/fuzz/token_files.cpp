@@ -25,7 +25,7 @@ void try_file(std::string_view bytes) {
   fs.disk.put("shard", bytes);
   const Result<Dataset> data = open_dataset(fs, {"shard"});
   if (!accepted(data)) return;
-  const Shard& shard = data->shards.front();
+  const TokenShard& shard = data->shards.front();
   require(shard.start + shard.tokens * shard.width == bytes.size(), "a shard's tokens fill its file");
   accepted(scan_dataset(fs, *data, 50257, {.threads = 1}));
 }

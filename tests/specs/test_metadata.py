@@ -83,7 +83,7 @@ TREE = ["map", "w", ["ref", "w"]]
 )
 def test_an_origin_follows_from_the_form_and_not_from_the_first_key(tmp_path, metadata, origin):
     (tmp_path / "a.ckpt").write_bytes(assemble.checkpoint(assemble.manifest(assemble.storage(), metadata=metadata)))
-    assert ckpt._native.open(tmp_path / "a.ckpt", True, None)[0].origin == origin
+    assert ckpt._native.open(tmp_path / "a.ckpt", True, None, None)[0].origin == origin
     if origin == "other":
         cli.ckpt("convert", tmp_path / "a.ckpt", tmp_path / "a.pt")
         assert torch.load(tmp_path / "a.pt")["model"]["w"].shape == (3,)

@@ -36,6 +36,18 @@ struct MatmulReport {
 // Fails, rather than time it, if a product is wrong.
 [[nodiscard]] Result<MatmulReport> bench_matmul(unsigned repeats);
 
+// Planning a sharded save on simulated ranks: 1,000 weights with both moments, 1 TB, each cut by rows among all ranks.
+// Each figure is the largest of any rank.
+struct PlanReport {
+  static constexpr std::size_t kWeights = 1000, kRows = 10240, kColumns = 8192;
+  std::uint64_t file_bytes;
+  double cpu_s, again_cpu_s;                         // at the first save, and at one that keeps its plan
+  std::uint64_t plan_messages, plan_bytes;           // sent and received at the first
+  std::uint64_t rounds, save_messages, sent_bytes;   // of the save that is planned
+  std::uint64_t written_bytes, least_written_bytes;  // the latter is the smallest
+};
+[[nodiscard]] Result<PlanReport> bench_plan(unsigned ranks);
+
 [[nodiscard]] inline double seconds_of(const std::function<void()>& work) {
   const auto start = std::chrono::steady_clock::now();
   work();

@@ -14,6 +14,7 @@ import compute_rows
 import generate_rows
 import io_rows
 import rank_rows
+import sharded_rows
 from rows import Row, Settings
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
@@ -24,6 +25,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "generate": generate_rows.generate_rows,
     "io": io_rows.io_rows,
     "python": io_rows.python_rows,
+    "sharded": sharded_rows.sharded_rows,
     "kept": io_rows.kept_rows,
 }
 

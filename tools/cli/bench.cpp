@@ -1,6 +1,7 @@
 #include "tools/bench/bench.h"
 
 #include "format/base/json.h"
+#include "format/base/parallel.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 #include "trainer/kernels/isa.h"
@@ -11,15 +12,17 @@ namespace {
 class BenchCommand final : public Command {
  public:
   [[nodiscard]] Help help() const override {
-    return {"bench", "Measure this machine: matrix products, or saving and loading 1.49 GB",
+    return {"bench", "Measure this machine: matrix products, saving and loading, or planning a sharded save",
             "  ckpt bench matmul\n"
-            "  ckpt bench io /scratch --json"};
+            "  ckpt bench io /scratch --json\n"
+            "  ckpt bench plan 1024"};
   }
 
   std::vector<Argument> arguments() override {
-    return {positionals("WHAT", words_, "matmul, or io and a folder on the disk to measure"),
-            flag("--json", json_, "Print a line of JSON"),
-            option("--repeats", "N", repeats_, "Times to measure, for the median; 5 for matmul and 3 for io")};
+    return {
+        positionals("WHAT", words_, "matmul; io and a folder on the disk to measure; or plan and a number of ranks"),
+        flag("--json", json_, "Print a line of JSON"),
+        option("--repeats", "N", repeats_, "Times to measure, for the median; 5 for matmul and 3 for io")};
   }
 
   Result<int> run() override {
@@ -29,7 +32,8 @@ class BenchCommand final : public Command {
     }
     if (words_.size() == 1 && words_[0] == "matmul") return matmul(repeats.value_or(5));
     if (words_.size() == 2 && words_[0] == "io") return io(repeats.value_or(3));
-    return fail(Code::BadUsage, "say `ckpt bench matmul` or `ckpt bench io DIR`.");
+    if (words_.size() == 2 && words_[0] == "plan") return plan(parse_count(words_[1]).value_or(0));
+    return fail(Code::BadUsage, "say `ckpt bench matmul`, `ckpt bench io DIR` or `ckpt bench plan RANKS`.");
   }
 
  private:
@@ -66,6 +70,34 @@ class BenchCommand final : public Command {
                       "{:.2f} s",
                       human_bytes(report.file_bytes), report.save_s, gigabytes / report.save_s, report.load_s,
                       gigabytes / report.load_s, report.two_pass_load_s));
+    return 0;
+  }
+
+  [[nodiscard]] Result<int> plan(std::uint64_t ranks) const {
+    if (ranks == 0 || ranks > kMaxThreads) return fail(Code::BadUsage, "RANKS is a number from 1 to {}.", kMaxThreads);
+    const PlanReport most = CKPT_TRY(bench_plan(ranks));
+    const Json json{{"ranks", ranks},
+                    {"bytes", most.file_bytes},
+                    {"cpu_s", most.cpu_s},
+                    {"again_cpu_s", most.again_cpu_s},
+                    {"plan_messages", most.plan_messages},
+                    {"plan_bytes", most.plan_bytes},
+                    {"rounds", most.rounds},
+                    {"save_messages", most.save_messages},
+                    {"sent_bytes", most.sent_bytes},
+                    {"written_bytes", most.written_bytes},
+                    {"least_written_bytes", most.least_written_bytes}};
+    if (json_) {
+      print(json_line(json));
+      return 0;
+    }
+    print(say("{} weights with both moments, {}, on {} simulated ranks. The most of any rank:", most.kWeights,
+              human_bytes(most.file_bytes), ranks));
+    print(say("  planning: {:.3f} s of CPU, {} in {} messages; {:.3f} s at later saves", most.cpu_s,
+              human_bytes(most.plan_bytes), most.plan_messages, most.again_cpu_s));
+    print(say("  the save: sends {} in {} messages over {} rounds; writes {} (the least is {})",
+              human_bytes(most.sent_bytes), with_commas(most.save_messages), most.rounds,
+              human_bytes(most.written_bytes), human_bytes(most.least_written_bytes)));
     return 0;
   }
 

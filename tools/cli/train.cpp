@@ -87,14 +87,14 @@ class TrainCommand final : public Command {
     return list;
   }
 
-  // All ranks end alike, and the leader speaks for them. It does so before they part, since mpirun ends the job as soon
-  // as one exits with an error.
+  // All ranks end alike, and the leader speaks for them unless they have lost it. It does so before they part, since
+  // mpirun ends the job as soon as one exits with an error.
   Result<int> run() override {
     request_.poll = catch_stop_signals();
     const std::unique_ptr<Ranks> ranks = CKPT_TRY(join_ranks());
     Result<int> outcome = run_on(*ranks);
     if (outcome || ranks->size() == 1) return outcome;
-    if (ranks->leads()) remark(describe(outcome.error()));
+    if (ranks->leads() || !ranks->connected() || !ranks->background().connected()) remark(describe(outcome.error()));
     return static_cast<int>(fault_of(outcome.error().code));
   }
 

@@ -41,20 +41,20 @@ Status check_is_text(std::string_view start) {
   return {};
 }
 
-Result<Shard> open_shard(FileSystem& fs, const Path& path) {
+Result<TokenShard> open_shard(FileSystem& fs, const Path& path) {
   const std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
   const std::uint64_t size = CKPT_TRY(file->size());
   const std::string start = CKPT_TRY(read_start(*file, kSniffBytes));
   const bool wide = llmc_magic(start) == kLlmcWideShardMagic;
   if (!wide && llmc_magic(start) != kLlmcShardMagic) {
     CKPT_TRY(check_is_text(start));
-    return Shard{path, 0, 1, size};
+    return TokenShard{path, 0, 1, size};
   }
   LlmcHeader header;
   CKPT_TRY(read_exact(*file, 0, std::as_writable_bytes(std::span(header))));
   if (header[1] != (wide ? kWideShardVersion : kShardVersion))
     return fail(Code::Unsupported, "this shard has the unknown version {}.", header[1].value());
-  const Shard shard{path, sizeof header, wide ? 4U : 2U, header[2]};
+  const TokenShard shard{path, sizeof header, wide ? 4U : 2U, header[2]};
   if (const std::uint64_t needed = shard.start + shard.width * shard.tokens; size != needed) {
     return fail(size < needed ? Code::Truncated : Code::TrailingBytes,
                 "the shard has {} bytes, but its header's {} tokens need {}. Make or copy it again.", with_commas(size),
@@ -78,7 +78,7 @@ void widen(std::span<std::int32_t> out) {
 
 std::uint64_t Dataset::tokens() const {
   return std::transform_reduce(shards.begin(), shards.end(), std::uint64_t{0}, std::plus(),
-                               std::mem_fn(&Shard::tokens));
+                               std::mem_fn(&TokenShard::tokens));
 }
 
 // Without its mark it shows by the zeros beside each Latin letter, which are valid UTF-8.
@@ -116,11 +116,11 @@ Result<Dataset> open_dataset(FileSystem& fs, const std::vector<std::string>& pat
   return data;
 }
 
-Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const Shard& shard) {
+Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const TokenShard& shard) {
   return shard.held ? nullptr : fs.open(shard.path, Access::read);
 }
 
-Status read_tokens(File* file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
+Status read_tokens(File* file, const TokenShard& shard, std::uint64_t first, std::uint64_t vocab,
                    std::span<std::int32_t> out) {
   const std::span<std::byte> packed = std::as_writable_bytes(out).last(out.size() * shard.width);
   if (shard.held) {
@@ -143,7 +143,7 @@ Result<Digest> scan_dataset(FileSystem& fs, const Dataset& data, std::uint64_t v
   constexpr std::uint64_t kChunkTokens = 1 << 16;
   Hasher fingerprint;
   std::vector<std::vector<std::int32_t>> buffers(work.threads);
-  for (const Shard& shard : data.shards) {
+  for (const TokenShard& shard : data.shards) {
     const std::unique_ptr<File> file = CKPT_TRY(open_tokens(fs, shard));
     std::vector<Digest> chunks(units_in(shard.tokens, kChunkTokens));
     CKPT_TRY(parallel_for(chunks.size(), work, [&](std::uint64_t chunk, unsigned worker) {

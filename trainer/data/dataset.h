@@ -20,7 +20,7 @@ inline constexpr std::uint64_t kByteVocab = 257;
 inline constexpr std::uint32_t kShardVersion = 1, kWideShardVersion = 7;
 inline constexpr std::uint32_t kChoicesMagic = 20240522;  // of llm.c's multiple-choice files
 
-struct Shard {
+struct TokenShard {
   Path path;
   std::uint64_t start;  // of the tokens in the file
   std::uint64_t width;  // bytes a token: 1 for text, 2 or 4
@@ -29,7 +29,7 @@ struct Shard {
 };
 
 struct Dataset {
-  std::vector<Shard> shards;  // never empty, and all text or none
+  std::vector<TokenShard> shards;  // never empty, and all text or none
   [[nodiscard]] bool is_text() const { return shards.front().width == 1; }
   [[nodiscard]] std::uint64_t tokens() const;
 };
@@ -49,10 +49,10 @@ struct Dataset {
 [[nodiscard]] Result<Digest> scan_dataset(FileSystem& fs, const Dataset& data, std::uint64_t vocab, const Work& work);
 
 // Null for a shard in memory.
-[[nodiscard]] Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const Shard& shard);
+[[nodiscard]] Result<std::unique_ptr<File>> open_tokens(FileSystem& fs, const TokenShard& shard);
 
 // Tokens [first, first + out.size()) of the shard, each of them below `vocab`.
-[[nodiscard]] Status read_tokens(File* file, const Shard& shard, std::uint64_t first, std::uint64_t vocab,
+[[nodiscard]] Status read_tokens(File* file, const TokenShard& shard, std::uint64_t first, std::uint64_t vocab,
                                  std::span<std::int32_t> out);
 
 }  // namespace ckpt

@@ -24,7 +24,7 @@ void pack(std::span<const std::int32_t> tokens, std::uint64_t width, std::string
 Status encode_files(FileSystem& fs, const Dataset& text, const Vocabulary& vocabulary, bool marks_files,
                     const Work& work, const TokenSink& take) {
   const std::uint64_t room = available_memory() / 2;
-  for (const Shard& file : text.shards) {
+  for (const TokenShard& file : text.shards) {
     if (file.tokens > room) {
       return at(file.path.native(),
                 fail(Code::OutOfMemory, "a text of {} is too large to encode in the {} that is available. Split it.",

@@ -21,7 +21,7 @@ void shuffle_from_top(std::vector<std::uint32_t>& order, std::mt19937& generator
 
 Result<Loader> Loader::create(FileSystem& fs, Dataset data, std::uint64_t batch_tokens, std::uint64_t vocab,
                               bool shuffle) {
-  for (const Shard& shard : data.shards) {
+  for (const TokenShard& shard : data.shards) {
     if (shard.tokens <= batch_tokens) {
       return at(shard.path.native(),
                 fail(Code::BadData,
@@ -43,7 +43,7 @@ Loader::Loader(FileSystem& fs, Dataset data, std::uint64_t batch_tokens, std::ui
 
 std::uint64_t Loader::batches_per_epoch() const {
   std::uint64_t batches = 0;
-  for (const Shard& shard : data_.shards) batches += batches_in(shard);
+  for (const TokenShard& shard : data_.shards) batches += batches_in(shard);
   return batches;
 }
 
@@ -88,7 +88,7 @@ std::optional<std::uint64_t> Loader::find(const Place& place, std::uint64_t step
 }
 
 Result<Batch> Loader::read() {
-  const Shard& shard = data_.shards[shard_order_[slot_]];
+  const TokenShard& shard = data_.shards[shard_order_[slot_]];
   if (!file_) file_ = CKPT_TRY(open_tokens(*fs_, shard));
   if (file_ && CKPT_TRY(file_->size()) != shard.start + shard.tokens * shard.width) {
     return at(shard.path.native(), fail(Code::DataChanged, "the file's size changed during the run. Put it back."));

@@ -49,7 +49,7 @@ class Loader {
   Loader(FileSystem& fs, Dataset data, std::uint64_t batch_tokens, std::uint64_t vocab, bool shuffle);
   void restart();
   void enter(std::size_t slot);
-  [[nodiscard]] std::uint64_t batches_in(const Shard& shard) const { return (shard.tokens - 1) / batch_tokens_; }
+  [[nodiscard]] std::uint64_t batches_in(const TokenShard& shard) const { return (shard.tokens - 1) / batch_tokens_; }
 
   FileSystem* fs_;
   Dataset data_;

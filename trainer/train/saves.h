@@ -1,7 +1,6 @@
-// When the loop's steps are saved: by one process in the background, and by several ranks together at once.
+// When the loop's steps are saved, which is in the background.
 #pragma once
 
-#include <chrono>
 #include <optional>
 
 #include "trainer/train/loop.h"
@@ -21,7 +20,7 @@ class Saves {
  private:
   [[nodiscard]] std::uint64_t step() const { return t_.progress.step; }
   Status save_now();
-  Status collect(std::chrono::milliseconds patience);
+  Status collect();
   Status accept(const Saved& saved);
 
   Training& t_;

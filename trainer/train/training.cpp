@@ -105,8 +105,20 @@ Status begin_writing(Training& training, const Survey& survey, const FlagValues&
 
 }  // namespace
 
-Result<std::unique_ptr<Source>> Training::source() const {
-  return MemorySource::make(trainer_manifest(state.plan(), config, flags, progress), state.spans());
+Result<Shard> Training::shard() {
+  Manifest manifest = trainer_manifest(state.plan(), config, flags, progress);
+  if (ranks().size() == 1) return Shard(CKPT_TRY(MemorySource::make(std::move(manifest), state.spans())));
+  const std::shared_ptr<const Catalog> catalog = CKPT_TRY(agree(ranks(), Catalog::make(std::move(manifest))));
+  const std::vector<Held> boxes = own_boxes(*catalog, ranks());
+  const FieldSpans fields = state.spans();
+  FieldSpans memory;
+  for (const Held& box : boxes) {
+    memory.push_back(fields[box.field].subspan(box.origin[0] * dtype_width(catalog->field(box.field).dtype)));
+  }
+  return sharding.shard(ranks(), catalog, boxes, [memory](std::size_t box, std::uint64_t start, auto out) {
+    std::ranges::copy(memory[box].subspan(start, out.size()), out.begin());
+    return Status();
+  });
 }
 
 Result<Training> prepare_training(Ranks& ranks, FileSystem& fs, const TrainRequest& request,

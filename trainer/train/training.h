@@ -27,15 +27,16 @@ struct Training {
   std::optional<Loader> val;
   Vocabulary vocabulary;
   Progress progress;
-  bool resumed;                     // so its step is committed, and logged in full
-  bool lacks_validation = false;    // that is still to be made up for
+  bool resumed;                   // so its step is committed, and logged in full
+  bool lacks_validation = false;  // that is still to be made up for
+  Sharding sharding;
   std::unique_ptr<RunManager> run;  // last, since its save may still read the state
 
   [[nodiscard]] Ranks& ranks() const { return run->ranks(); }
   [[nodiscard]] RunFolder& folder() const { return run->folder(); }
 
-  // The state as it is now, in place.
-  [[nodiscard]] Result<std::unique_ptr<Source>> source() const;
+  // Collective. What this rank has of the state as it is now, in place.
+  [[nodiscard]] Result<Shard> shard();
 };
 
 // Collective. Checks the flags, the data and the memory, loads or initialises the model, and only then writes to the

@@ -97,7 +97,7 @@ void restore_stride_orders(Import& import, const Plan& before) {
   }
 }
 
-Result<std::unique_ptr<Source>> adopted(FileSystem& fs, const std::shared_ptr<const Source>& source, Pairs pairs) {
+Result<AdoptedTree> adopted(FileSystem& fs, const std::shared_ptr<const Source>& source, Pairs pairs) {
   Import import(fs);
   Unpaired plain{import.keep(source).catalog().manifest(), field_views(*source)};
   CKPT_TRY(load_references(import, plain, {{"", &plain.manifest.metadata}}, [](const Storage&) { return true; }));
@@ -108,7 +108,14 @@ Result<std::unique_ptr<Source>> adopted(FileSystem& fs, const std::shared_ptr<co
     import.manifest().metadata.as<Value::Map>()->push_back(std::move(beside));
   }
   restore_stride_orders(import, plain.manifest.plan);
-  return std::move(import).finish(std::string(source->format()), source->path(), false);
+  std::vector<Binding> bindings(import.manifest().plan.size());
+  for (std::size_t index = 0; index < bindings.size(); ++index) bindings[index] = import.binding(index);
+  AdoptedTree tree;
+  tree.source = CKPT_TRY(std::move(import).finish(std::string(source->format()), source->path(), false));
+  for (const Field& field : tree.source->catalog().layout().fields()) {
+    tree.origins.push_back(bindings[field.storage][field.kind]);
+  }
+  return tree;
 }
 
 // Whether two trees differ in nothing but their tensors' names and the order of their keys.
@@ -178,14 +185,14 @@ Result<std::unique_ptr<Source>> pair_again(FileSystem& fs, std::unique_ptr<Sourc
   return std::move(import).finish(std::string(original.format()), original.path(), original.has_checksums());
 }
 
-Result<std::unique_ptr<Source>> adopt_tree(FileSystem& fs, const std::shared_ptr<const Source>& source) {
-  Result<std::unique_ptr<Source>> paired = adopted(fs, source, Pairs::where_it_can);
-  if (paired && (*paired)->catalog().manifest().optimizers.empty()) return paired;
+Result<AdoptedTree> adopt_tree(FileSystem& fs, const std::shared_ptr<const Source>& source) {
+  Result<AdoptedTree> paired = adopted(fs, source, Pairs::where_it_can);
+  if (paired && paired->source->catalog().manifest().optimizers.empty()) return paired;
   const auto gives_it_back = [&](const std::unique_ptr<Source>& back) {
     const Catalog& saved = source->catalog();
     return Likeness{saved, back->catalog()}(saved.manifest().metadata, back->catalog().manifest().metadata);
   };
-  if (paired && with_state_dicts(**paired).map(gives_it_back).value_or(false)) return paired;
+  if (paired && with_state_dicts(*paired->source).map(gives_it_back).value_or(false)) return paired;
   return adopted(fs, source, Pairs::never);
 }
 

@@ -18,7 +18,11 @@ namespace ckpt::foreign {
 
 // For a tree of the Python package's, each of whose tensors is a plain storage: the same with its model and its
 // optimizers found. These are paired only if with_state_dicts() then gives the tree back.
-[[nodiscard]] Result<std::unique_ptr<Source>> adopt_tree(FileSystem& fs, const std::shared_ptr<const Source>& source);
+struct AdoptedTree {
+  std::unique_ptr<Source> source;
+  std::vector<std::size_t> origins;  // for each of its fields, the storage of the original that has its values
+};
+[[nodiscard]] Result<AdoptedTree> adopt_tree(FileSystem& fs, const std::shared_ptr<const Source>& source);
 
 // The source as the file of torch.save that it would be converted to. It reads from the original.
 [[nodiscard]] Result<std::unique_ptr<Source>> as_torch_tree(const Source& source, Names names);

@@ -23,7 +23,7 @@ struct BufferFixture : RunFixture {
     must(validate_path(fs, folder, {check_health}, [&](const Report& report) {
       if (report.ok()) validated = report.step.value();
     }));
-    CHECK(must(find_latest(fs, folder, check_health, {})).chosen->step == validated);
+    CHECK(must(find_latest(fs, folder, whole_verifier(check_health, {}))).chosen->step == validated);
     CHECK(must(reopen()) == validated);
     return validated;
   }

@@ -1,55 +1,15 @@
 // Several ranks on one run folder, as threads that each have their own view of the disk.
 #include "format/run/ranks.h"
 
-#include <condition_variable>
-#include <deque>
-#include <map>
+#include <latch>
 #include <thread>
 
-#include "format/run/shares.h"
+#include "format/run/background.h"
 #include "tests/format/run/run_fixture.h"
+#include "tools/bench/simulated_ranks.h"
 
 namespace ckpt::testing {
 namespace {
-
-struct Network {
-  std::mutex mutex;
-  std::condition_variable arrived;
-  bool broken = false;
-  std::function<bool(unsigned rank)> breaks;                                          // asked before each exchange
-  std::map<std::pair<unsigned, unsigned>, std::deque<std::vector<std::byte>>> boxes;  // by sender and receiver
-};
-
-class ThreadRank final : public Ranks {
- public:
-  ThreadRank(Network& network, unsigned rank, unsigned size) : network_(network), rank_(rank), size_(size) {}
-  [[nodiscard]] unsigned rank() const override { return rank_; }
-  [[nodiscard]] unsigned size() const override { return size_; }
-
- private:
-  Status transfer(std::span<const Message> sends, std::span<const Message> receives) override {
-    std::unique_lock lock(network_.mutex);
-    const bool dies = network_.breaks && network_.breaks(rank_);
-    network_.broken = network_.broken || dies;
-    network_.arrived.notify_all();
-    if (dies) return fail(Code::IoError, "cut off.");
-    for (const Message& send : sends)
-      network_.boxes[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
-    network_.arrived.notify_all();
-    for (const Message& receive : receives) {
-      auto& box = network_.boxes[{receive.peer, rank_}];
-      network_.arrived.wait(lock, [&] { return !box.empty() || network_.broken; });
-      if (box.empty()) return fail(Code::IoError, "a rank is gone.");
-      if (box.front().size() != receive.bytes.size()) std::abort();
-      std::ranges::copy(box.front(), receive.bytes.begin());
-      box.pop_front();
-    }
-    return {};
-  }
-
-  Network& network_;
-  unsigned rank_, size_;
-};
 
 // Ragged sizes, so that shares meet inside blocks; and a weight of several pieces if it is `large`.
 Sample ragged_sample(std::uint64_t step, bool large = false) {
@@ -70,32 +30,41 @@ struct JobFixture : RunFixture {
 
   // What `job` gives on each rank. The leader has the fixture's RunFolder.
   Outcomes on_ranks(unsigned size, const std::function<std::string(RunFolder&, Ranks&)>& job) {
-    Network network{.breaks = breaks};
     Outcomes outcomes(size);
-    std::vector<std::jthread> threads;
-    for (unsigned rank = 0; rank < size; ++rank) {
-      threads.emplace_back([&, rank] {
-        HookedFileSystem own;
-        HookedFileSystem& view = rank == 0 ? fs : own;
-        view.hook = [&, rank](std::string_view call, const Path& path) {
-          return hook ? hook(rank, call, path) : Status();
-        };
-        ThreadRank ranks(network, rank, size);
-        outcomes[rank] = rank == 0 ? job(*run, ranks) : job(*RunFolder::follow(own, folder, check_health), ranks);
-        view.hook = HookedFileSystem().hook;
-      });
-    }
-    threads.clear();
+    const auto as_a_rank = [&](Ranks& ranks) {
+      const unsigned rank = ranks.rank();
+      HookedFileSystem own;
+      HookedFileSystem& view = rank == 0 ? fs : own;
+      view.hook = [&, rank](std::string_view call, const Path& path) {
+        return hook ? hook(rank, call, path) : Status();
+      };
+      outcomes[rank] = rank == 0 ? job(*run, ranks) : job(*RunFolder::follow(own, folder, check_health), ranks);
+      view.hook = HookedFileSystem().hook;
+    };
+    SimulatedRanks::run(size, as_a_rank, breaks);
     return outcomes;
   }
 
-  // Each rank has zeros in place of the others' pieces.
+  // Each rank has an equal part of every field, so that most pieces must be put together.
+  static Result<Shard> shard_of(const Sample& sample, Ranks& ranks) {
+    const std::shared_ptr<const Catalog> catalog = Catalog::make(sample.manifest).value();
+    std::vector<Held> boxes;
+    FieldSpans memory = sample.state.spans();
+    for (const Field& field : catalog->layout().fields()) {
+      const std::uint64_t first = field.elements * ranks.rank() / ranks.size();
+      memory[boxes.size()] = memory[boxes.size()].subspan(first * dtype_width(field.dtype));
+      boxes.push_back({{boxes.size(), {first}, {field.elements * (ranks.rank() + 1) / ranks.size() - first}}});
+    }
+    return Sharding().shard(ranks, catalog, boxes, [memory](std::size_t box, std::uint64_t start, auto out) {
+      std::ranges::copy(memory[box].subspan(start, out.size()), out.begin());
+      return Status();
+    });
+  }
+
   Outcomes save(unsigned size, const Sample& sample) {
-    const std::unique_ptr<Source> whole = sample.source();
     return on_ranks(size, [&](RunFolder& mine, Ranks& ranks) {
-      const State own = State::create(sample.manifest.plan).value();
-      std::ignore = read_fields(*whole, own.spans(), {}, own_pieces(whole->catalog(), ranks));
-      const Result<Written> written = mine.commit(*MemorySource::make(sample.manifest, own.spans()).value(), {}, ranks);
+      const Result<Written> written =
+          shard_of(sample, ranks).and_then([&](const Shard& shard) { return mine.commit(shard, {}, ranks); });
       return written && written->unhealthy ? "unhealthy" : outcome(written);
     });
   }
@@ -203,10 +172,11 @@ TEST_CASE_FIXTURE(JobFixture, "every rank gets every rank's text, and an error w
       for (const std::string& text : all) seen += std::to_string(text.size());
       const Error mine{Code::DigestMismatch, "damaged.", "w", "data", 7, "file"};
       const Error got = agree(ranks, ranks.leads() ? Status() : Failure(mine)).error();
-      return seen + say(" {} {} {} ", got.name, got.field, got.offset.value_or(0)) + describe(got);
+      return seen + say(" {} {} {} ", got.name, got.field, got.offset.value_or(0)) + say("{} ", got.rank.value_or(9)) +
+             describe(got);
     });
     const std::string sizes = std::string("01234567").substr(0, size);
-    CHECK(outcomes == Outcomes(size, sizes + " w data 7 file: DigestMismatch: on rank 1, damaged."));
+    CHECK(outcomes == Outcomes(size, sizes + " w data 7 1 file: DigestMismatch: on rank 1, damaged."));
   }
 }
 
@@ -224,6 +194,40 @@ TEST_CASE_FIXTURE(JobFixture, "a rank that is lost at any exchange leaves no hal
     if (marked) CHECK(ragged_sample(step).equals(*must(Reader::open(fs, folder / step_file_name(step)))));
   }
   CHECK(lost_saves > 10);
+}
+
+TEST_CASE_FIXTURE(JobFixture, "ranks save in the background, and try again although their state has moved on") {
+  must(reopen());
+  const Sample sample = ragged_sample(1, true);
+  std::latch released(3);
+  std::atomic<bool> failed = false;
+  hook = [&](unsigned rank, std::string_view call, const Path&) -> Status {
+    if (rank != 2 || call != "sync" || failed.exchange(true)) return {};
+    released.wait();
+    return fail(Code::IoError, "injected.");
+  };
+  const Outcomes outcomes = on_ranks(3, [&](RunFolder& mine, Ranks& ranks) {
+    Sample live = ragged_sample(1, true);
+    BackgroundSaver saver(mine, std::nullopt, 2, ranks.background());
+    saver.start(shard_of(live, ranks).value());
+    saver.release();
+    live.refill(99);
+    const Status meanwhile = agree(ranks, Status());
+    released.count_down();
+    return outcome(meanwhile) + outcome(saver.collect(BackgroundSaver::kForever).value().written);
+  });
+  CHECK(outcomes == Outcomes(3, "okok"));
+  CHECK(failed);
+  CHECK(sample.equals(*must(Reader::open(fs, folder / step_file_name(1)))));
+}
+
+TEST_CASE_FIXTURE(JobFixture, "ranks may save a step again only with the state that it has") {
+  must(reopen());
+  Sample sample = ragged_sample(1);
+  CHECK(save(3, sample) == Outcomes(3, "ok"));
+  CHECK(save(2, sample) == Outcomes(2, "ok"));
+  sample.refill(2);
+  CHECK(save(3, sample) == Outcomes(3, "StepNotNewer"));
 }
 
 TEST_CASE_FIXTURE(JobFixture, "NaN that is new in a buffer makes the step unhealthy, whichever rank writes it") {

@@ -55,7 +55,7 @@ TEST_CASE_FIXTURE(RunFixture, "a resume finishes the commit of a file that verif
   files::remove(folder / marker_name(1));
   files::remove(folder / marker_name(3));
   files::copy_file(folder / step_file_name(2), folder / step_file_name(4));
-  CHECK(must(find_latest(fs, folder, check_health, {})).chosen->step == 3);
+  CHECK(must(find_latest(fs, folder, whole_verifier(check_health, {}))).chosen->step == 3);
   CHECK(must(reopen()) == 3);
   CHECK(steps() == Steps{1, 2, 3});
   CHECK(read_file(folder / marker_name(3)) == marker);
@@ -167,7 +167,7 @@ TEST_CASE_FIXTURE(RunFixture, "a rollback that was cut short holds for readers, 
   start_with({1, 2, 3});
   fail_calls("rename", step_file_name(3), 1);
   CHECK(outcome(run->rollback(1, {})) == "IoError");
-  CHECK(must(find_latest(fs, folder, check_health, {})).chosen->step == 1);
+  CHECK(must(find_latest(fs, folder, whole_verifier(check_health, {}))).chosen->step == 1);
   CHECK(must(reopen()) == 1);
   CHECK(steps("aside/rollback_0001") == Steps{2, 3});
   CHECK_FALSE(files::exists(folder / kIntentName));
@@ -182,7 +182,7 @@ TEST_CASE_FIXTURE(RunFixture, "a reader whose step is pruned under it lists the 
     if (overtaken) must(commit(++newest));
     return Status();
   };
-  CHECK(must(find_latest(reader, folder, check_health, {})).chosen->step == 3);
+  CHECK(must(find_latest(reader, folder, whole_verifier(check_health, {}))).chosen->step == 3);
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ def test_a_loop_that_is_killed_at_random_ends_in_the_same_bits(tmp_path, launche
     assert [report["integrity"] for report in cli.validate(tmp_path / "killed")] == ["verified"] * 2
 
 
-def test_ranks_agree_and_refuse_sharded_state_together(tmp_path):
+def test_ranks_agree_and_refuse_together(tmp_path):
     python(*TORCHRUN, SCRIPTS / "ranks.py", tmp_path)
     with ckpt.Run(tmp_path) as run, pytest.raises(ckpt.Error, match="saved by 2 ranks"):
         run.resume(torch.nn.Linear(4, 4))

@@ -85,7 +85,7 @@ class Choice:
         skipped: set[str] = set()
         for pattern in self.skip:
             names = {name for name, key in keys if any(_matches(one, pattern) for one in (name, bare(name), key))}
-            if not names:
+            if not names and not any(_matches(name, pattern) for name in source.peers.names):
                 why = f"the pattern {printable(pattern)} of skip= matches no name, in the checkpoint or in the model."
                 raise Error("BadUsage", why, path=source.checkpoint.path)
             skipped |= names
@@ -96,13 +96,7 @@ class Choice:
                     f"skip= names {_some(sorted(names))}, which is tied to {_some(sorted(others))} and changes with it."
                 )
                 warnings.warn(why, CheckpointWarning, stacklevel=2)
-        gone = {one.name for name, one in stored.entries.items() if name in skipped and not isinstance(one, Other)}
-        return replace(
-            stored,
-            entries={name: one for name, one in stored.entries.items() if name not in skipped},
-            kept=stored.kept | skipped.intersection(live),
-            passed_over=stored.passed_over | gone,
-        )
+        return replace(stored.without(skipped), kept=stored.kept | skipped.intersection(live))
 
     def advice(self, source: Stored, stored: StoredModule, view: ModelView, mismatches: Mismatches) -> list[str]:
         fitting = _fitting(stored, view)

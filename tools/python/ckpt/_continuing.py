@@ -13,9 +13,11 @@ from ckpt._io import bind
 from ckpt._loading import Load
 from ckpt._manifest import Ref
 from ckpt._model import view_model
+from ckpt._object_load import bind_object
 from ckpt._objects import accessors
 from ckpt._optimizer import Optimizers, whole_step
-from ckpt._resuming import Resume, bind_object
+from ckpt._peers import Peers
+from ckpt._resuming import Resume
 from ckpt._stored import Stored, find, is_optimizer
 from ckpt._tree import entries_of, references
 
@@ -112,11 +114,12 @@ def plan_start(
     *,
     strict: bool,
     step: int | str | None,
+    peers: Peers,
 ) -> Resume:
     """Refuses what does not fit the verified checkpoint. It changes nothing."""
     view = view_model(model)
     view.check_storable(once_run=True)
-    loading, _ = bind(checkpoint, view, optimizer, Choice(), strict=strict)
+    loading, _ = bind(checkpoint, view, optimizer, Choice(), strict=strict, peers=peers)
     loading.mismatches.advise = list  # a resume has none of the arguments that it would name
     states = {name: accessors(name, value)[0]() for name, value in objects.items() if value is not None}
     trees = _find_states(loading.source, states)

@@ -11,7 +11,7 @@ class Error(Exception):
     """Any refusal. `code` is one of specs/codes.md, such as "DigestMismatch".
 
     A "PlanMismatch" has the names that do not fit in `missing` (from the checkpoint), `unexpected` (in the checkpoint)
-    and `reshaped` (there, but of another shape or kind).
+    and `reshaped` (there, but of another shape or kind). In a collective call, `rank` is the one that met the problem.
     """
 
     missing: Sequence[str] = ()
@@ -26,14 +26,16 @@ class Error(Exception):
         field: str | None = None,
         offset: int | None = None,
         path: str | None = None,
+        rank: int | None = None,
     ) -> None:
-        super().__init__(code, message, name, field, offset, path)
+        super().__init__(code, message, name, field, offset, path, rank)
         self.code = code
         self.message = message
         self.name = name
         self.field = field
         self.offset = offset
         self.path = path
+        self.rank = rank
 
     def __str__(self) -> str:
         return (f"{printable(self.path)}: " if self.path else "") + f"{self.code}: {self.message}"

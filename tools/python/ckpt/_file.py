@@ -21,8 +21,10 @@ NUMPY_DTYPES |= {f"f{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 NUMPY_DTYPES |= {"bool": np.dtype("?"), "c64": np.dtype("<c8"), "c128": np.dtype("<c16")}
 
 
-def open_checkpoint(path: Path, *, verify: bool = False, step: WantedStep = None) -> _native.Checkpoint:
-    checkpoint, skipped = _native.open(path, verify, wanted_step(step))
+def open_checkpoint(
+    path: Path, *, verify: bool = False, step: WantedStep = None, ranks: _native.Ranks | None = None
+) -> _native.Checkpoint:
+    checkpoint, skipped = _native.open(path, verify, wanted_step(step), ranks)
     for message in skipped:
         warnings.warn(message, CheckpointWarning, stacklevel=3)
     return checkpoint
@@ -87,7 +89,7 @@ class File(Mapping[str, NDArray[Any]]):
             return self[name]
         array = np.empty(self._checkpoint.decoded_shape(self._index[name]), "<f4")
         self._decoded = self._decoded or self._checkpoint.dequantized()
-        self._decoded.read([(self._index[name], DATA, array.ctypes.data, array.nbytes)])
+        self._decoded.read([(self._index[name], DATA, (0,), (array.size,), 0, array.ctypes.data, array.nbytes)])
         return array
 
     def info(self, name: str) -> Storage:
@@ -107,8 +109,9 @@ class File(Mapping[str, NDArray[Any]]):
     def _read(self, name: str, kind: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         if self._checkpoint is None:
             raise Error("BadUsage", f"the file is closed, so {printable(name)} cannot be read.", path=self.path)
-        array = np.empty(self.info(name).shape, dtype)
-        self._checkpoint.read([(self._index[name], kind, array.ctypes.data, array.nbytes)])
+        shape = self.info(name).shape
+        array = np.empty(shape, dtype)
+        self._checkpoint.read([(self._index[name], kind, [0] * len(shape), shape, 0, array.ctypes.data, array.nbytes)])
         return array
 
 

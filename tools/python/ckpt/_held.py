@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ckpt._boxes import local_of
 from ckpt._errors import Error, printable
 from ckpt._tensors import identity, oddity
 from ckpt._tree import Weights
@@ -70,7 +71,9 @@ def same(ours: Any, theirs: Any) -> bool:
         return True
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) and not oddity(ours) and not oddity(theirs)
-        return alike and (identity(ours) == identity(theirs) or torch.equal(ours, theirs.to(ours.device)))
+        if not alike or identity(ours) == identity(theirs):
+            return alike
+        return torch.equal(local_of(ours), local_of(theirs).to(ours.device))  # DTensor's own would be a collective
     if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
         return ours.keys() == theirs.keys() and all(same(ours[key], theirs[key]) for key in ours)
     if type(ours) is not type(theirs):

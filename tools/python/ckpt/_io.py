@@ -3,7 +3,8 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +17,17 @@ from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import Path, open_checkpoint
 from ckpt._held import held_by, within
 from ckpt._loading import Load
-from ckpt._meta import Materialised
-from ckpt._model import ModelView, view_model
+from ckpt._meeting import is_in_a_job, is_sharded, ranks_for
+from ckpt._meta import Materialised, mesh_device
+from ckpt._model import ModelView, match_names, view_model
 from ckpt._module_load import ModuleLoad
 from ckpt._optimizer import Optimizers, TorchOptimizer, unwrapped, view_optimizers
-from ckpt._saving import checkpoint_of_tree, draft_model
+from ckpt._peers import Peers, consult
+from ckpt._ranks import Ranks
+from ckpt._saving import draft_model, draft_tree
+from ckpt._sharing import shard_of
 from ckpt._stored import Stored
-from ckpt._without_module import bind_dict, saved_value, state_dict_of
+from ckpt._without_module import bind_dict, saved_value, state_dict_of, tensors_by_path
 
 Device = torch.device | str | None
 
@@ -63,20 +68,26 @@ def save(
     extra: Any = None,
     frozen: bool = True,
     allow_unhealthy: bool = False,
+    check_replicas: bool = True,
 ) -> None:
     """Saves a module with its optimizers (one, a list or a dict of them), or any nested tensors and plain values.
 
     On return the file is durable; it replaces an older one whole, or not at all. `extra` is what load() returns.
     With frozen=False, parameters that need no gradient are left out, and only their digests are kept.
     An unhealthy state, such as one with NaN, gets a CheckpointWarning, and replaces a healthy file only if allowed.
+
+    With sharded state every rank calls it, and they write the file that one process would. A weight or a moment that
+    differs between its replicas fails the save, unless check_replicas=False.
     """
     _check_arguments(path, [model] if model is None else model, optimizer)
     is_module = isinstance(model, nn.Module)
+    ranks = ranks_for("ckpt.save", path, model, sharded=is_sharded(model, optimizer), may_be_a_stage=is_module)
     if is_module:
-        checkpoint = draft_model(model, optimizer, {"extra": extra}, frozen=frozen).checkpoint()
+        draft = ranks.agree(lambda: draft_model(model, optimizer, {"extra": extra}, frozen=frozen))
     else:
-        checkpoint = checkpoint_of_tree(model, extra)
-    if unhealthy := checkpoint.save(path, bool(allow_unhealthy)):
+        draft = ranks.agree(lambda: draft_tree(model, extra))
+    shard = shard_of(ranks, draft, check_replicas=bool(check_replicas))
+    if unhealthy := ranks.native.save(shard, path, bool(allow_unhealthy)):
         _warn(path, unhealthy)
     if is_module and (left_out := _optimizers_left_out(model, optimizer)):
         _warn(path, f"the state of {printable(', '.join(left_out))} is not in it. Give it as the optimizer.")
@@ -92,14 +103,15 @@ def bind(
     *,
     strict: bool,
     cast: bool = False,
+    peers: Peers | None = None,
 ) -> tuple[Load, ModuleLoad | None]:
     """Plans the load of a module and its optimizers, and changes nothing."""
-    source = Stored(checkpoint)
+    source = Stored(checkpoint, peers)
     is_whole = not choice.prefix and not choice.object
     # A folder's optimizer goes by position, which a model under other names would not keep.
     translates = source.origin in ("trainer", "llmc", "gguf") or (source.origin == "hf" and optimizer is None)
     if view and is_whole and translates and (shapes := shapes_to_translate_to(source, view)):
-        source = Stored(checkpoint.translated(shapes))
+        source = Stored(checkpoint.translated(shapes), peers)
     loading, plan = Load(source, strict=strict), None
     stored = choice.module(source, view) if view else None
     if view and stored:
@@ -113,10 +125,12 @@ def bind(
     return loading, plan
 
 
-def _load_values(checkpoint: _native.Checkpoint, target: Any, choice: Choice, *, strict: bool, device: Device) -> Any:
+def _plan_values(
+    checkpoint: _native.Checkpoint, target: Any, choice: Choice, peers: Peers, *, strict: bool, device: Device
+) -> tuple[Load, Any]:
     if checkpoint.origin == "tree" and choice == Choice():
         checkpoint = checkpoint.with_state_dicts()
-    loading = Load(Stored(checkpoint), strict=strict)
+    loading = Load(Stored(checkpoint, peers), strict=strict)
     loading.source.unpacker.device = device or "cpu"
     if target is not None:
         bind_dict(loading, target)
@@ -127,8 +141,57 @@ def _load_values(checkpoint: _native.Checkpoint, target: Any, choice: Choice, *,
     else:
         result = state_dict_of(loading, choice.module(loading.source, None))
     loading.mismatches.settle()
-    loading.apply()
-    return result
+    return loading, result
+
+
+def _plan_module(
+    bind_to: Callable[[ModelView | None], tuple[Load, ModuleLoad | None]],
+    model: Any,
+    undo: contextlib.ExitStack,
+    *,
+    device: Device,
+) -> tuple[Load, Any]:
+    """What was on the meta device has memory from here on, unless `undo` is left by an exception."""
+    device = device if device is not None or not isinstance(model, nn.Module) else mesh_device(model)
+    memory = (
+        undo.enter_context(Materialised(model, device)) if device is not None and isinstance(model, nn.Module) else None
+    )
+    view = None if model is None else view_model(model)
+    loading, plan = bind_to(view)
+    extra = loading.source.extra()
+    loading.mismatches.settle()
+    if memory and view and plan:
+        memory.refuse_new({one.names[0]: one.tensor for one in view.weights if one.names[0] in plan.base})
+        loaded = plan.bound.keys() | (plan.undecided if loading.mismatches.strict else set())
+        memory.initialise_all_but({id(weight.tensor) for weight in view.weights if weight.names[0] in loaded})
+    return loading, extra
+
+
+def _is_part_of(checkpoint: _native.Checkpoint, model: nn.Module, choice: Choice) -> bool:
+    """Whether the checkpoint has all of the model's names and more, as it has for a pipeline's stage."""
+    view = view_model(model)
+    try:
+        stored = choice.module(Stored(checkpoint), view).entries
+    except Error:
+        return False
+    return len(match_names(view.keys, stored)) == len(view.keys) < len(stored)
+
+
+def _open(
+    path: Path, model: Any, optimizer: Optimizers, choice: Choice, step: WantedStep, *, verify: bool
+) -> tuple[Ranks, _native.Checkpoint]:
+    """With the ranks that load it together."""
+    sharded = is_sharded(model, optimizer)
+    if is_in_a_job() and not sharded and isinstance(model, nn.Module):
+        # Finding a folder's step verifies it anyway, so that is done once.
+        is_file = os.path.isfile(path)
+        alone = open_checkpoint(path, verify=verify and not is_file, step=step)
+        ranks = ranks_for("ckpt.load", path, model, sharded=False, may_be_a_stage=_is_part_of(alone, model, choice))
+        if ranks.size == 1 and not is_file:
+            return ranks, alone
+    else:
+        ranks = ranks_for("ckpt.load", path, model, sharded=sharded, may_be_a_stage=False)
+    return ranks, open_checkpoint(path, verify=verify, step=step, ranks=ranks.native)
 
 
 def _check_options(model: Any, optimizer: Optimizers, choice: Choice, *, cast: bool, tree: bool) -> None:
@@ -171,28 +234,29 @@ def load(
     Without a model it returns what ckpt.save was given or, of any other checkpoint, the state dict. With tree=True it
     returns all of the file as torch.load would, but runs none of its code. A dict as the model has its tensors filled
     in place and its other values replaced.
+
+    With sharded state every rank calls it. Each reads what it holds, and none changes a tensor until all agree.
     """
     _check_arguments(path, model, optimizer)
     choice = Choice(prefix or "", object or "", (skip,) if isinstance(skip, str) else tuple(skip or ()))
     _check_options(model, optimizer, choice, cast=cast, tree=tree)
-    checkpoint = open_checkpoint(path, verify=not one_pass, step=step)
+    ranks, checkpoint = _open(path, model, optimizer, choice, step, verify=not one_pass)
     if one_pass:
-        checkpoint.verify_rest()
+        ranks.agree(lambda: None if ranks.rank else checkpoint.verify_rest())
     if tree:
         source = Stored(checkpoint.dequantized().as_torch_tree())
         source.unpacker.device = device or "cpu"
         return source.unpacker.unpack(source.metadata["torch"], lenient=True)
-    if optimizer is None and (model is None or isinstance(model, MutableMapping)):
-        return _load_values(checkpoint, model, choice, strict=strict, device=device)
-    memory = Materialised(model, device) if device is not None and isinstance(model, nn.Module) else None
-    with memory or contextlib.nullcontext():
-        view = None if model is None else view_model(model)
-        loading, plan = bind(checkpoint, view, optimizer, choice, strict=strict, cast=cast)
-        extra = loading.source.extra()
-        loading.mismatches.settle()
-        if memory and view and plan:
-            memory.refuse_new({one.names[0]: one.tensor for one in view.weights if one.names[0] in plan.base})
-            loaded = plan.bound.keys() | (plan.undecided if strict else set())
-            memory.initialise_all_but({id(weight.tensor) for weight in view.weights if weight.names[0] in loaded})
-        loading.apply()
-    return extra
+    with contextlib.ExitStack() as undo:
+        if optimizer is None and (model is None or isinstance(model, MutableMapping)):
+            peers = consult(ranks, checkpoint, lambda: tensors_by_path(dict(model or {})))
+            plan = partial(_plan_values, checkpoint, model, choice, peers, strict=strict, device=device)
+        else:
+            peers = consult(ranks, checkpoint, lambda: {} if model is None else view_model(model).named_state_dict())
+            planner = partial(
+                bind, checkpoint, optimizer=optimizer, choice=choice, strict=strict, cast=cast, peers=peers
+            )
+            plan = partial(_plan_module, planner, model, undo, device=device)
+        loading, result = ranks.agree(plan)
+        ranks.agree(loading.apply)
+    return result

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ckpt._dividing import is_divided, rest_of_epoch, samples_done, why_not_divisible
 from ckpt._errors import Error
 from ckpt._held import GENERATOR_TYPES
 from ckpt._objects import accessors, global_generators, set_global_generators
@@ -94,6 +95,7 @@ class ResumableLoader(Generic[Batch]):
         self.loader = loader
         self.epoch = 0
         self.batches = 0  # handed out in this epoch
+        self._skipped = 0  # samples of this epoch that another arrangement of ranks has done
         self._start: dict[str, Any] | None = None  # the generators at the epoch's start, and how it began
 
     def __len__(self) -> int:
@@ -115,7 +117,8 @@ class ResumableLoader(Generic[Batch]):
                 pending += [(f"{path}.{name}", getattr(part, name, None)) for name in names]
         return parts
 
-    def _generators(self) -> dict[str, Any]:
+    def generators(self) -> dict[str, Any]:
+        """Those of the loader and of its parts, by their paths."""
         found = {"loader.generator": getattr(self.loader, "generator", None)}
         for path, part in self._parts().items():
             found |= {f"{path}.{name}": value for name, value in getattr(part, "__dict__", {}).items()}
@@ -126,7 +129,7 @@ class ResumableLoader(Generic[Batch]):
         }
 
     def _own_states(self) -> dict[str, Any]:
-        return {path: accessors(path, generator)[0]() for path, generator in self._generators().items()}
+        return {path: accessors(path, generator)[0]() for path, generator in self.generators().items()}
 
     def _listed_generators(self) -> list[torch.Generator]:
         """Those that a state has if it lists them without their paths."""
@@ -139,7 +142,7 @@ class ResumableLoader(Generic[Batch]):
                 generator.set_state(state)
             return
         # One that a sampler makes at its first use is not there yet, and is seeded as it is made.
-        for path, value in self._generators().items():
+        for path, value in self.generators().items():
             if path in states:
                 accessors(path, value)[1](states[path])
 
@@ -152,7 +155,7 @@ class ResumableLoader(Generic[Batch]):
         watched = None
         if not self._is_stream() and type(loader).__iter__ is data.DataLoader.__iter__:
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            loader = copy.copy(loader)
+            loader = rest_of_epoch(loader, self._skipped) if self._skipped else copy.copy(loader)
             watched = vars(loader)[name] = _Watched(getattr(loader, name))
         iterator = iter(loader)
         first = list(itertools.islice(iterator, 1))
@@ -194,7 +197,7 @@ class ResumableLoader(Generic[Batch]):
         for batch in iterator:
             self.batches += 1
             yield batch
-        self.epoch, self.batches, self._start = self.epoch + 1, 0, None
+        self.epoch, self.batches, self._skipped, self._start = self.epoch + 1, 0, 0, None
 
     def _contents(self) -> dict[str, int]:
         """What the samplers draw from. A script may change that between epochs, so it is compared only in a replay."""
@@ -231,7 +234,9 @@ class ResumableLoader(Generic[Batch]):
         return shape
 
     def state_dict(self) -> dict[str, Any]:
-        position = {"epoch": self.epoch, "batches": self.batches}
+        position = {"epoch": self.epoch, "batches": self.batches} | (
+            {"skipped": self._skipped} if self._skipped else {}
+        )
         return position | {"shape": self._shape(), "start": self._start, "own": self._own_states()}
 
     def check_state_dict(self, state: dict[str, Any]) -> str:
@@ -248,7 +253,25 @@ class ResumableLoader(Generic[Batch]):
         if why := self.check_state_dict(state):
             raise Error("DataChanged", f"the loader {why}.")
         self.epoch, self.batches, self._start = state["epoch"], state["batches"], state["start"]
+        self._skipped = state.get("skipped", 0)
         self._set_own_states(state["own"])
+
+    def state_for_other_ranks(self, states: list[dict[str, Any]]) -> tuple[dict[str, Any], str]:
+        """From its states on the ranks of another job: a state for this rank, or why there is none."""
+        if not all(isinstance(state, dict) and "shape" in state for state in states):
+            return {}, self.check_state_dict({})
+        first, shape = states[0], self._shape()
+        if len({(state["epoch"], state["batches"], state.get("skipped", 0)) for state in states}) > 1:
+            return {}, "had come to another batch on each rank"
+        orders = {(state["start"] or {}).get("first") for state in states}
+        if len(orders) == 1 and not is_divided(shape) and not self.check_state_dict(first):
+            return first, ""  # every rank reads all
+        fresh = {"epoch": first["epoch"], "batches": 0, "shape": shape, "start": None, "own": {}}
+        if not first["batches"] and not first.get("skipped"):
+            return fresh, ""
+        if why := why_not_divisible(self.loader, first["shape"], shape):
+            return {}, f"is in the middle of an epoch, and {why}"
+        return fresh | {"skipped": samples_done(first)}, ""
 
 
 def _length(value: Any) -> int | None:

@@ -55,6 +55,7 @@ class Load:
         mismatches.settle()
 
     def bind_model(self, view: ModelView, stored: StoredModule, *, cast: bool = False) -> ModuleLoad:
+        stored = stored.without(self.source.peers.elsewhere(list(view.keys), list(stored.entries)))
         self._model = self.bind_module("", view, stored, cast=cast)
         return self._model
 
@@ -102,8 +103,13 @@ class Load:
                     pairs |= {view.name: stored.pop(name) for view, name in zip(left, list(stored), strict=True)}
         for view in views:
             self.bind_optimizer(view, pairs.get(view.name))
-        for name in stored:
-            self.mismatches.surplus(name)
+        for name, one in stored.items():
+            if not self._is_for_other_ranks(one):
+                self.mismatches.surplus(name)
+
+    def _is_for_other_ranks(self, stored: StoredOptimizer) -> bool:
+        names = {member.name for group in stored.groups for member in group.members}
+        return bool(self.source.peers.size > 1 and self._model and names and names <= self._model.passed_over)
 
     def bind_optimizer(self, view: OptimizerView, stored: StoredOptimizer | None) -> None:
         if stored is None and view.holder is None:

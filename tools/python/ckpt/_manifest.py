@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DATA, FIRST_MOMENT, SECOND_MOMENT = range(3)
+# In a rank's entry of the metadata's "ranks". No keyword can be named so.
+OWN_TENSORS, OWN_MODULE_STATE = "own tensors", "own module state"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpt._boxes import is_distributed, local_of
 from ckpt._errors import Error, printable
 from ckpt._model import class_names
 from ckpt._tensors import is_lazy
@@ -20,6 +21,12 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
         if isinstance(value, Tensor) and not is_lazy(value):
             yield name, value
+
+
+def mesh_device(model: nn.Module) -> str | None:
+    """Where a model belongs that was sharded on the meta device."""
+    sharded: list[Any] = [one for one in model.parameters() if is_distributed(one) and one.is_meta]
+    return sharded[0].device_mesh.device_type if sharded else None
 
 
 class Materialised:
@@ -38,7 +45,10 @@ class Materialised:
         with contextlib.ExitStack() as undo:
             for tensor in tensors.values():
                 empty = torch.empty_like(tensor, device=self._device)
-                other = Tensor._make_subclass(type(tensor), empty, tensor.requires_grad)
+                if is_distributed(tensor):
+                    other = empty.detach().requires_grad_(tensor.requires_grad)
+                else:
+                    other = Tensor._make_subclass(type(tensor), empty, tensor.requires_grad)
                 vars(other).update(vars(tensor))
                 _swap(tensor, other)
                 undo.callback(_swap_back, tensor, other)
@@ -86,7 +96,7 @@ class Materialised:
             for name, tensor in left.items()
             if now.get(name) is tensor
             and tensor.numel()
-            and (tensor.isnan().any() if tensor.is_floating_point() else tensor._version == versions[name])
+            and (local_of(tensor).isnan().any() if tensor.is_floating_point() else tensor._version == versions[name])
         ]
 
 

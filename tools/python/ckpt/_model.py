@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ckpt._boxes import check_boxes, not_boxes
 from ckpt._errors import Error
-from ckpt._tensors import check_tensor, check_whole, identity, is_lazy, oddity, sharded
+from ckpt._tensors import check_tensor, identity, is_lazy, oddity
 from ckpt._tree import child_key
 
 EXTRA_STATE = "_extra_state"
@@ -75,6 +76,12 @@ def class_names(value: object) -> set[str]:
     return {kind.__name__ for kind in type(value).__mro__}
 
 
+def class_of(module: nn.Module) -> type:
+    """The one that it had before fully_shard gave it another."""
+    bases = type(module).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
+
+
 def usual_version(module: nn.Module) -> dict[str, int]:
     """Its entry in `_metadata`, if only the classes of torch.nn had a say."""
     base: Any = type(module)
@@ -94,13 +101,11 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _add_module(view: ModelView, path: str, module: nn.Module) -> None:
     kinds = class_names(module)
     if "FullyShardedDataParallel" in kinds:
-        raise sharded(path or "the model", "FSDP")
+        way_out = "Shard with fully_shard, or save with dcp.save and ckpt.dcp.Writer."
+        raise not_boxes(path or "the model", "flattened by FullyShardedDataParallel", way_out)
     view.modules[path] = module
     for kind in kinds & _WRAPPERS.keys():
         view.wrappers[path] = _WRAPPERS[kind]
-    for name, tensor in own_tensors(module):
-        check_whole(child_key(path, name), tensor)
-        view.own[child_key(path, name)] = tensor
     for name, child in module._modules.items():
         if child is not None:
             _add_module(view, child_key(path, name), child)
@@ -118,7 +123,12 @@ def view_model(model: nn.Module) -> ModelView:
         raise Error("BadUsage", f"the model is a {type(model).__name__}. Give a module; several go in a ModuleDict.")
     view = ModelView(model)
     _add_module(view, "", model)
-    view.state_dict = model.state_dict()
+    view.state_dict = model.state_dict()  # first, since it makes FSDP put its shards back
+    view.own = {
+        child_key(path, name): one for path, module in view.modules.items() for name, one in own_tensors(module)
+    }
+    for key, tensor in view.own.items():
+        check_boxes(key, tensor)
     owns = {identity(tensor): tensor for tensor in reversed(view.own.values())}
     for key, value in view.state_dict.items():
         name = view.name_of(key)
@@ -130,7 +140,7 @@ def view_model(model: nn.Module) -> ModelView:
             continue
         known_by = identity(value)
         if known_by not in owns:
-            check_whole(name, value)
+            check_boxes(name, value)
             if key in view.own and _is_detached(value, view.own[key]):
                 known_by = identity(view.own[key])
             view.derived |= known_by not in owns

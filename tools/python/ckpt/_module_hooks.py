@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 _LOAD = "_load_from_state_dict"
+_FSDP = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
 
 # The overrides of the norms only see to counters and statistics that an old state dict lacks or has.
 _ONLY_COPY = {getattr(kind, _LOAD) for kind in (nn.Module, nn.BatchNorm1d, nn.InstanceNorm1d)}
@@ -19,10 +20,20 @@ def overrides(value: object, base: type, method: str) -> bool:
     return method in vars(value) or getattr(type(value), method) is not getattr(base, method)
 
 
+def _is_fsdps(hook: object) -> bool:
+    """Its hooks only put a module's shards back, and take note of new ones. They never look at the state dict."""
+    return str(getattr(hook, "__module__", "")).startswith(_FSDP)
+
+
+def has_post_hooks(module: nn.Module) -> bool:
+    return not all(map(_is_fsdps, module._load_state_dict_post_hooks.values()))
+
+
 def readers(module: nn.Module) -> list[object]:
     """The hooks and the override that see its part of a state dict, its children's included, and may change it."""
     method = vars(module).get(_LOAD, getattr(type(module), _LOAD))
     hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    hooks = [hook for hook in hooks if not _is_fsdps(hook)]
     return hooks if method in _ONLY_COPY else [method, *hooks]
 
 

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpt._boxes import is_distributed, local_of, sharded_like
 from ckpt._errors import Error, printable
 from ckpt._manifest import Omitted, Storage
 from ckpt._mismatches import Mismatches
 from ckpt._model import EXTRA_STATE, ModelView, Weight, bare, match_names, own_tensors, usual_version
-from ckpt._module_hooks import last_pre_hook, only_renames, overrides, readers, takes_strict, visiting
+from ckpt._module_hooks import has_post_hooks, last_pre_hook, only_renames, overrides, readers, takes_strict, visiting
 from ckpt._stored import Entry, Other, Stored, StoredModule
 from ckpt._tensors import DTYPE_NAMES, TORCH_DTYPES, Target, allocate, fill, identity, is_lazy, oddity
 from ckpt._tree import child_key
@@ -106,9 +107,9 @@ class ModuleLoad:
                 batch = None
                 open_hooks.pop()
             if path and (outer := _above(path, self._scopes)) is not None:
-                self._scopes[outer].tame &= not (wild or module._load_state_dict_post_hooks)
+                self._scopes[outer].tame &= not (wild or has_post_hooks(module))
                 continue
-            if module._load_state_dict_post_hooks:
+            if has_post_hooks(module):
                 self._forgiving.add(path)
                 open_hooks.append(child_key(path, ""))
             if wild or hooks or path in made:
@@ -121,7 +122,7 @@ class ModuleLoad:
         """Its keys at which PyTorch copies into memory that is not the weight's, or not ours to fill."""
         own = self._view.own
         keys = [key for key in map(self._view.keys.__getitem__, weight.names) if key in own]
-        if type(weight.tensor) not in (Tensor, nn.Parameter) or oddity(weight.tensor):
+        if type(local_of(weight.tensor)) not in (Tensor, nn.Parameter) or oddity(weight.tensor):
             return keys
         return [key for key in keys if own[key] is not weight.tensor and identity(own[key]) != identity(weight.tensor)]
 
@@ -316,7 +317,8 @@ class ModuleLoad:
 
     def _read(self, storages: dict[str, Storage]) -> dict[str, Tensor]:
         unique = {one.name: one for one in storages.values()}
-        tensors = {name: allocate(one) for name, one in unique.items()}
+        live = {one.name: self._view.state_dict.get(key) for key, one in storages.items()}
+        tensors = {name: allocate(one, like=live[name]) for name, one in unique.items()}
         self._fill(self._source.targets(one, tensors[name]) for name, one in unique.items())
         return {key: tensors[one.name].detach() for key, one in storages.items()}
 
@@ -349,6 +351,8 @@ class ModuleLoad:
             elif tensor.is_meta and not metadata.get("assign_to_params_buffers"):
                 self._differs(name, "is on the meta device, which has no memory to load into")
             elif name not in self.misfits:
+                if is_distributed(tensor) and not is_distributed(value):
+                    state[prefix + key] = sharded_like(value, tensor)
                 continue
             self.misfits.add(name)
             state[prefix + key] = tensor.detach()

@@ -1,7 +1,7 @@
 # The C++ library. Every long call lets go of the GIL, answers Ctrl-C, and raises ckpt.Error.
 # A field is a storage's number and a kind: DATA, FIRST_MOMENT or SECOND_MOMENT.
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias
 
@@ -12,8 +12,19 @@ VERSION: str
 MODEL_KEYS: list[str]  # under which a tree usually has its model's state dict, the likeliest first
 MOMENTS: tuple[str, str]  # their keys in an optimizer's state
 
-# An address and a size, or a function that fills a view with the field's bytes from an offset on.
-_Provider: TypeAlias = tuple[int, int] | Callable[[int, memoryview], None]
+# A box is a storage's number, a kind of field, an origin and a size. A box with one axis is of the flattened tensor.
+_Axes: TypeAlias = Sequence[int]
+# One of: an address and a size; a function (start, view) that fills the view with the box's bytes from there on, and
+# 0; a function (start, size) that returns them in a tensor in main memory, and the size to ask it for.
+_Provider: TypeAlias = tuple[int | Callable[..., Any], int]
+
+class Memory:
+    def __init__(
+        self, manifest: Manifest, boxes: Sequence[tuple[int, int, _Axes, _Axes, bool, _Provider]], owners: object, /
+    ) -> None:
+        """Each box comes with whether its replicas are compared. `owners` keeps the addresses valid."""
+
+class Shard: ...
 
 class Checkpoint:
     @property
@@ -48,22 +59,26 @@ class Checkpoint:
         """Raises unless its optimizer state is bound to its weights."""
     def verify_rest(self) -> None:
         """Raises at any damage outside the fields, which each read verifies."""
-    def read(self, targets: list[tuple[int, int, int, int]], /) -> None:
-        """Fills each (storage, kind, address, bytes) with its whole field, on all threads."""
-    def read_part(self, storage: int, kind: int, start: int, address: int, size: int, /) -> None: ...
-    def save(self, path: str | PathLike[str], allow_unhealthy: bool, /) -> str | None:
-        """Returns why the state is unhealthy, if it is."""
-    def root(self) -> str:
-        """The root digest that its file would have."""
+    def read(self, targets: Sequence[tuple[int, int, _Axes, _Axes, int, int, int]], /) -> None:
+        """After each box come the first of its elements that is wanted, an address and a size. On all threads."""
+    def verify(self, boxes: Sequence[tuple[int, int, _Axes, _Axes]], /) -> None:
+        """Raises what read() would."""
+    @property
+    def identity(self) -> str:
+        """Equal on ranks that have opened the same checkpoint."""
+    def omitted_names(self) -> list[str]: ...
     def digest(self, storage: int, /) -> str:
         """What stands for the storage if it is omitted."""
 
-def open(path: str | PathLike[str], verify: bool, step: int | str | None, /) -> tuple[Checkpoint, list[str]]:
+def open(
+    path: str | PathLike[str], verify: bool, step: int | str | None, ranks: Ranks | None, /
+) -> tuple[Checkpoint, list[str]]:
     """With a message for each newer step of a run folder that was passed over. `verify` raises at any damage."""
 
-def from_memory(manifest: Manifest, providers: list[list[_Provider]], owners: object, /) -> Checkpoint: ...
-def from_tree(manifest: Manifest, providers: list[list[_Provider]], owners: object, /) -> Checkpoint:
-    """The same for a tree of plain tensors, whose model and optimizers are found as in a torch.save file."""
+def from_memory(memory: Memory, /) -> Checkpoint: ...
+def adopt_tree(scalars: Memory, /) -> tuple[Manifest, list[tuple[int, int, int]]]:
+    """For a tree of plain tensors, of which it reads only scalars: finds its model and optimizers as in a torch.save
+    file. Each field of the new manifest comes with the number of the storage that has its values."""
 
 def has_weights_shape(slot: str, /) -> bool:
     """Whether torch.optim's state of this name has the shape of its weight."""
@@ -98,12 +113,18 @@ def heed_only_from(signal: int, process: int, /) -> None:
 _Messages: TypeAlias = list[tuple[int, bytearray]]
 
 class Ranks:
-    """Every call is collective. Once `carry` has raised, all of them raise."""
+    """Every call is collective. Once `carry` has failed, all of them raise."""
 
-    def __init__(self, rank: int, size: int, carry: Callable[[_Messages, _Messages], None], /) -> None:
-        """`carry` sends the first bytes to their ranks, and fills the second from theirs."""
-    def all_gather(self, mine: bytes, /) -> list[bytes]: ...
-    def gather_to_leader(self, mine: bytes, /) -> list[bytes]: ...
+    def __init__(self, rank: int, size: int, carry: Callable[[_Messages, _Messages, int], str], /) -> None:
+        """`carry` sends the first bytes to their ranks and fills the second from theirs, on channel 0, or on 1 for a
+        save in the background. It returns why it has failed, or nothing."""
+    def all_reduce(self, mine: bytes, combine: Callable[[bytes, bytes], bytes], /) -> bytes: ...
+    def shard(self, memory: Memory, /) -> Shard:
+        """Plans a save. All ranks have the same manifest."""
+    def save(self, shard: Shard, path: str | PathLike[str], allow_unhealthy: bool, /) -> str | None:
+        """Returns why the state is unhealthy, if it is."""
+    def digests(self, memory: Memory, /) -> list[str]:
+        """As Checkpoint.digest() for each field."""
     def agree(self, error: Error | None, /) -> None:
         """Raises the error of the lowest rank that has one."""
 
@@ -114,14 +135,14 @@ def policy(
 ) -> Policy: ...
 
 class Folder:
-    """Opening, survey(), resume() and due() are collective. Only rank 0 saves and logs."""
+    """Opening, survey(), resume(), start(), has_ended() and due() are collective. Only rank 0 logs."""
 
     def __init__(self, ranks: Ranks, path: str | PathLike[str], policy: Policy, /) -> None: ...
     def survey(self, step: int | str | None, /) -> Checkpoint | None:
         """That step or the newest usable one, verified in full. It changes nothing."""
     def resume(self) -> None:
         """Takes the folder back to what survey() found."""
-    def start(self, manifest: Manifest, providers: list[list[_Provider]], owners: object, stalled: float, /) -> bool:
+    def start(self, shard: Shard, stalled: float, /) -> bool:
         """Starts a commit, unless the last one has yet to be collected."""
     def released(self, milliseconds: int, /) -> bool:
         """Waits up to this long until the commit's memory may change."""
@@ -129,6 +150,8 @@ class Folder:
         """Gives up a commit that has not been released, and returns once its memory may change."""
     def collect(self, milliseconds: int, /) -> bool:
         """Waits up to this long until no commit is under way, and raises the failure of the last."""
+    def has_ended(self) -> bool:
+        """Whether no rank has a commit under way."""
     def log(self, line: str, /) -> None: ...
     def due(self, step: int, insists: bool, /) -> bool: ...
     def settle(self) -> bool:

@@ -12,6 +12,7 @@ from ckpt._model import view_model
 from ckpt._tensors import identity
 from ckpt._tree import Weights
 
+GENERATORS = "global generators"  # no keyword can be named so, nor like the path of something that is held
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
@@ -61,3 +62,13 @@ def set_global_generators(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     if states["cuda"]:
         torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """For a generator of any kind, and a seed of 64 bits."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(list(divmod(seed, 2**32)) if isinstance(generator, np.random.RandomState) else seed)

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckpt._boxes import check_boxes
 from ckpt._errors import Error, printable
 from ckpt._held import held_by, within
 from ckpt._model import ModelView, Weight, class_names
-from ckpt._tensors import check_whole, identity, sharded
+from ckpt._tensors import identity
+from ckpt._zero import check_zero, is_zero, state_dict_of_zero
 
 TorchOptimizer = torch.optim.Optimizer
 Optimizers = TorchOptimizer | Sequence[TorchOptimizer] | Mapping[str, TorchOptimizer] | None
@@ -30,12 +32,18 @@ class OptimizerView:
     holder: Any = None  # of one that was not given, but found in an attribute
 
     @property
+    def local(self) -> TorchOptimizer:
+        """The one that has this rank's state."""
+        local: TorchOptimizer = vars(self.optimizer)["optim"] if is_zero(self.optimizer) else self.optimizer
+        return local
+
+    @property
     def class_name(self) -> str:
-        return type(self.optimizer).__name__
+        return type(self.local).__name__
 
     @property
     def is_adam(self) -> bool:
-        return bool(class_names(self.optimizer) & {"Adam", "AdamW"})
+        return bool(class_names(self.local) & {"Adam", "AdamW"})
 
     @property
     def names(self) -> list[list[str]]:
@@ -43,7 +51,7 @@ class OptimizerView:
 
     @cached_property
     def state_dict(self) -> Any:
-        return self.optimizer.state_dict()
+        return state_dict_of_zero(self.optimizer) if is_zero(self.optimizer) else self.optimizer.state_dict()
 
     def has_usual_form(self) -> bool:
         try:
@@ -80,8 +88,7 @@ def unwrapped(optimizer: Any) -> Any:
 
 def view_optimizer(name: str, optimizer: Any, model: ModelView | None, holder: Any = None) -> OptimizerView:
     optimizer = unwrapped(optimizer)
-    if any(kind.startswith(("ZeroRedundancy", "DeepSpeedZero")) for kind in class_names(optimizer)):
-        raise sharded(name, "ZeRO")
+    check_zero(name, optimizer)
     if not isinstance(optimizer, TorchOptimizer):
         raise Error("BadUsage", f"{printable(name)} is a {type(optimizer).__name__}, not an optimizer.")
     view = OptimizerView(name, optimizer, [], listed=True, holder=holder)
@@ -104,7 +111,7 @@ def view_optimizer(name: str, optimizer: Any, model: ModelView | None, holder: A
 
 def _check_unlisted(place: str, weight: Weight, model: ModelView) -> None:
     """A parameter that the state dict does not show is saved only if hooks show it in another form."""
-    check_whole(place, weight.tensor)
+    check_boxes(place, weight.tensor)
     if not weight.names[0]:
         raise Error("BadUsage", f"{place} is not in the model, so it has no name. {_INTO_THE_MODEL}")
     if weight.tensor.requires_grad and not model.derived:
@@ -112,19 +119,17 @@ def _check_unlisted(place: str, weight: Weight, model: ModelView) -> None:
         raise Error("BadUsage", f"{why} Let state_dict() give it, or freeze it.")
 
 
+def by_name(optimizers: Optimizers) -> dict[str, Any]:
+    if isinstance(optimizers, Mapping):
+        return {str(name): one for name, one in optimizers.items()}
+    listed = optimizers if isinstance(optimizers, Sequence) else [] if optimizers is None else [optimizers]
+    return {f"optimizer.{i}" if i else "optimizer": one for i, one in enumerate(listed)}
+
+
 def view_optimizers(optimizers: Optimizers, model: ModelView | None) -> list[OptimizerView]:
     """Those that are given, and then those that they hold."""
-    given: dict[str, Any]
-    if optimizers is None:
-        return []
-    if isinstance(optimizers, Mapping):
-        given = {str(name): one for name, one in optimizers.items()}
-    elif isinstance(optimizers, Sequence):
-        given = {f"optimizer.{i}" if i else "optimizer": one for i, one in enumerate(optimizers)}
-    else:
-        given = {"optimizer": optimizers}
-    views = [view_optimizer(name, one, model) for name, one in given.items()]
-    seen = {id(view.optimizer) for view in views} | {id(model and model.model)}
+    views = [view_optimizer(name, one, model) for name, one in by_name(optimizers).items()]
+    seen = {id(one) for view in views for one in (view.optimizer, view.local)} | {id(model and model.model)}
     for outer in list(views):
         for path, inner in held_by(outer.name, outer.optimizer, seen):
             if isinstance(inner, TorchOptimizer) and unwrapped(inner) is inner:

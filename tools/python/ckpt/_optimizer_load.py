@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpt import _native
+from ckpt._boxes import is_distributed, local_of
 from ckpt._held import held_by, same
 from ckpt._mismatches import Mismatches
 from ckpt._model import Weight, class_names, match_names
@@ -34,12 +35,13 @@ class OptimizerLoad:
         self.view = view
         self.groups_moved = False  # whether its groups are in another order than they were saved in
         self._source, self._stored, self._model, self._mismatches = source, stored, model, mismatches
-        optimizer = view.optimizer
+        optimizer = view.local
         self._hooked = overrides(optimizer, TorchOptimizer, "load_state_dict") or bool(
             getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
         )
         self._stock = type(optimizer).__module__.startswith("torch.optim.") and not self._hooked
         self._groups: list[tuple[dict[Any, Any], _Members]] = []
+        self._last_origin = -1
         self._as_stored = False  # whether only its hooks can make the stored groups fit
         self._rest = source.unpacker.unpack(stored.rest, view.name)
         why = self._other_class() or self._bind()
@@ -52,16 +54,16 @@ class OptimizerLoad:
         options = [group.options for group in stored.groups]
         if not stored.by_name and self._stock:
             # Later versions of PyTorch add only options that are off by default.
-            needed = [key for key, value in view.optimizer.defaults.items() if value and not isinstance(value, bool)]
+            needed = [key for key, value in view.local.defaults.items() if value and not isinstance(value, bool)]
             if absent := [key for key in needed if any(key not in group for group in options)]:
                 return f"was saved from another class than {view.class_name}: it has no {', '.join(absent)}"
         if stored.class_name in ("", view.class_name) or (self._source.is_foreign and not self._stock):
             return ""
-        kinds = class_names(view.optimizer)
+        kinds = class_names(view.local)
         if stored.class_name in ("Adam", "AdamW") and view.is_adam:
             # AdamW is Adam with decoupled decay: Adam takes that option from the state, and AdamW insists on it.
             stated = bool(options) and all(group.get("decoupled_weight_decay") for group in options)
-            decoupled = "AdamW" in kinds or view.optimizer.defaults.get("decoupled_weight_decay")
+            decoupled = "AdamW" in kinds or view.local.defaults.get("decoupled_weight_decay")
             if stated or (bool(decoupled) if stored.class_name == "AdamW" else "AdamW" not in kinds):
                 return ""
         elif stored.class_name in kinds:
@@ -152,7 +154,9 @@ class OptimizerLoad:
             name = f"{self.view.name}.param_groups.{place}"
             self._mismatches.differs(name, "joins parameters that were in different groups")
         elif origin < len(groups) and (origins or not groups[origin].members):
-            self.groups_moved |= origin != place
+            # A pipeline's stage has only some of the groups.
+            self.groups_moved |= origin <= self._last_origin if self._source.peers.size > 1 else origin != place
+            self._last_origin = origin
             options |= self._source.unpacker.unpack(groups[origin].options, f"{self.view.name}.param_groups.{origin}")
         return options
 
@@ -177,6 +181,8 @@ class OptimizerLoad:
             for one in [optimizer, *inner] if self._model and self._model.bound else ():
                 if hasattr(one, "_optimizer_load_state_dict_post_hooks"):
                     hooks.enter_context(one.register_load_state_dict_post_hook(keep_forms, prepend=True))
+            if self.view.local is not optimizer:  # ZeRO only adds to what it has
+                self.view.local.state.clear()
             optimizer.load_state_dict(whole)
 
     def _state_dict(self) -> tuple[dict[str, Any], dict[Tensor, dict[Any, Any]]]:
@@ -191,6 +197,8 @@ class OptimizerLoad:
             parameters = [[None] * len(members) for _, members in groups]
         misfits = self._model.misfits if self._model else set()  # some have shown only as the model was loaded
         left_out = {id(weight.tensor) for group in self.view.groups for weight in group if weight.names[0] in misfits}
+        local = self.view.local
+        held = {id(parameter) for group in local.param_groups for parameter in group["params"]}
         first = 0
         for place, ((options, members), live) in enumerate(zip(groups, parameters, strict=True)):
             group = options | {"params": list(range(first, first + len(members)))}
@@ -198,10 +206,10 @@ class OptimizerLoad:
                 group["param_names"] = names
             whole["param_groups"].append(group)
             for position, member, parameter in zip(group["params"], members, live, strict=True):
-                if parameter in states:
+                if parameter in states or (local is not optimizer and id(parameter) not in held):
                     continue
                 if member is None or id(parameter) in left_out:
-                    state = optimizer.state.get(parameter, {})
+                    state = local.state.get(parameter, {})
                 else:
                     state = self._state(member, parameter, targets)
                 if state:
@@ -219,7 +227,7 @@ class OptimizerLoad:
 
     def _state(self, member: StoredMember, parameter: Tensor | None, targets: dict[int, Target]) -> dict[Any, Any]:
         """Its tensors are still to be filled. Unless hooks could tell, they are those that the optimizer has."""
-        old = {} if self._hooked else self.view.optimizer.state.get(parameter, {})  # type: ignore[arg-type]
+        old = {} if self._hooked else self.view.local.state.get(parameter, {})  # type: ignore[arg-type]
         state = {} if member.step is None else {"step": member.step}
         for key, field in member.fields.items():
             storage, dtype = self._source.manifest.storages[field.storage], TORCH_DTYPES[field.dtype]
@@ -229,6 +237,8 @@ class OptimizerLoad:
             elif _has_shape(parameter, storage.shape) and key != "step":
                 # A fused optimizer walks raw memory, so what has the weight's shape must have its strides.
                 state[key] = torch.empty_like(parameter, dtype=dtype)
+            elif parameter is not None and is_distributed(parameter) and storage.shape:
+                state[key] = parameter.detach().new_empty(storage.shape, dtype=dtype)  # as Adafactor makes its factors
             else:
                 state[key] = allocate(storage, field.dtype)
             targets[_place(state[key])] = (field.storage, field.kind, state[key])
@@ -236,7 +246,7 @@ class OptimizerLoad:
 
 
 def _place(tensor: Tensor) -> int:
-    return tensor.data_ptr() or id(tensor)
+    return local_of(tensor).data_ptr() or id(tensor)
 
 
 def _has_shape(value: object, shape: list[int]) -> TypeGuard[Tensor]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ckpt._errors import CheckpointWarning, printable
-from ckpt._model import ModelView, class_names, view_model
+from ckpt._model import ModelView, class_names, class_of, view_model
 from ckpt._tensors import identity
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -92,7 +92,7 @@ def published_origins(model: nn.Module, shapes: dict[str, torch.Size]) -> dict[s
 
 
 def _model_folder(model: Any, view: ModelView) -> Folder:
-    settings = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    settings = json.loads(model.config.to_json_string()) | {"architectures": [class_of(model).__name__]}
     settings["torch_dtype" if "torch_dtype" in settings else "dtype"] = str(model.dtype).removeprefix("torch.")
     folder = Folder({"config.json": _json(settings)})
     if model.can_generate() and model.generation_config is not None:
@@ -119,7 +119,10 @@ def _adapter_settings(model: Any, name: str) -> dict[str, Any]:
     settings: dict[str, Any] = config.to_dict() | {"inference_mode": True}
     settings["base_model_name_or_path"] = config.base_model_name_or_path or vars(base).get("name_or_path") or None
     if config.task_type is None:
-        settings["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        settings["auto_mapping"] = {
+            "base_model_class": class_of(base).__name__,
+            "parent_library": class_of(base).__module__,
+        }
     return settings
 
 

@@ -1,54 +1,72 @@
-"""The processes of one job, with torch.distributed to carry their messages. Without it there is just this one."""
+"""The processes of one job, and how they come to agree. Without torch.distributed there is just this one."""
 
 import contextlib
 import pickle
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
-
-import torch
-import torch.distributed as dist
 
 from ckpt import _native
 from ckpt._errors import Error
+from ckpt._transport import Transport
 
 T = TypeVar("T")
-_Messages = list[tuple[int, bytearray]]
 
 
-def _carry(groups: list["dist.ProcessGroup"], sends: _Messages, receives: _Messages) -> None:
-    requests = [
-        start(torch.frombuffer(message, dtype=torch.uint8), peer, groups[0])
-        for start, messages in ((dist.irecv, receives), (dist.isend, sends))
-        for peer, message in messages
-        if message
-    ]
-    for request in filter(None, requests):
-        request.wait()
+def _as_ours(error: Exception) -> Error:
+    return error if isinstance(error, Error) else Error("IoError", ascii(error))
 
 
 class Ranks:
-    def __init__(self) -> None:
-        active = dist.is_available() and dist.is_initialized()
-        self.rank: int = dist.get_rank() if active else 0
-        self.size: int = dist.get_world_size() if active else 1
-        # A group of our own on the CPU, so that nothing here meets the job's collectives or needs a device.
-        self._groups = [dist.new_group(backend="gloo")] if self.size > 1 else []
-        self.native = _native.Ranks(self.rank, self.size, partial(_carry, self._groups))
+    """Every call but close() is collective."""
+
+    def __init__(self, rank: int = 0, size: int = 1, topic: str = "", call: str = "") -> None:
+        self.rank, self.size = rank, size
+        self._transport = Transport(topic, rank, size, call) if size > 1 else None
+        self.native = _native.Ranks(rank, size, self._transport.carry if self._transport else lambda *_: "")
+
+    @property
+    def connected(self) -> bool:
+        return self._transport is None or self._transport.connected
 
     def close(self) -> None:
-        """A group that lives on into the interpreter's shutdown can abort the process."""
-        if self._groups and (group := self._groups.pop()) and dist.is_initialized():
-            with contextlib.suppress(ValueError):  # it went with the job's own group, and a new one has been made since
-                dist.destroy_process_group(group)
+        if self._transport:
+            self._transport.close()
+
+    def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """All ranks' values as one. `combine` joins those of two runs of ranks, the lower first. It may raise."""
+        if self.size == 1:
+            return value
+
+        def on_bytes(*pickles: bytes) -> bytes:
+            lower, upper = map(pickle.loads, pickles)
+            try:
+                failure = next((one for one in (lower, upper) if isinstance(one, Error)), None)
+                return pickle.dumps(failure or combine(lower, upper))
+            except Exception as error:
+                return pickle.dumps(_as_ours(error))
+
+        result: T = pickle.loads(self.native.all_reduce(pickle.dumps(value), on_bytes))
+        if isinstance(result, Error):
+            raise result
+        return result
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        return list(map(pickle.loads, self.native.all_gather(pickle.dumps(value))))
+        return self.all_reduce([value], list.__add__)
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and nothing on the others."""
-        return list(map(pickle.loads, self.native.gather_to_leader(pickle.dumps(value))))
+    def meet(self, call: str, flag: bool = False) -> bool:
+        """Raises on all unless all make the same call. Returns whether any has the flag."""
+        if self._transport is None:
+            return flag
+        self._transport.calls[0], self._transport.arriving = call, True
+        callers, flag = self.all_reduce(({call: self.rank}, flag), lambda a, b: (b[0] | a[0], a[1] or b[1]))
+        self._transport.arriving = False
+        if len(callers) > 1:
+            calls = sorted((rank, one) for one, rank in callers.items())
+            why = ", but ".join(f"rank {rank} has called {one}" for rank, one in calls[:2])
+            way_out = "Every rank must make the same calls in the same order: put none under `if rank == 0`."
+            raise Error("BadUsage", f"{why}. {way_out}", rank=calls[1][0])
+        return flag
 
     def agree(self, action: Callable[[], T]) -> T:
         """Does the action on every rank. If it fails on any, all raise, so that none is left waiting."""
@@ -56,7 +74,9 @@ class Ranks:
             result = action()
         except Exception as error:
             with contextlib.suppress(Error):
-                self.native.agree(error if isinstance(error, Error) else Error("IoError", ascii(error)))
+                self.native.agree(_as_ours(error))
+            if isinstance(error, Error) and error.rank is None and self.size > 1:
+                error.rank = self.rank
             raise
         self.native.agree(None)
         return result

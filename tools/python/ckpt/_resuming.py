@@ -1,31 +1,27 @@
 """What a step of a run holds besides the model and its optimizers, and the way back from a step into all of them."""
 
-import copy
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from ckpt import _native
-from ckpt._errors import Error
-from ckpt._held import GENERATOR_TYPES, held_by, same, within
+from ckpt._held import GENERATOR_TYPES, held_by
 from ckpt._loader import ResumableLoader
 from ckpt._loading import Load
 from ckpt._model import view_model
-from ckpt._objects import accessors, global_generators, set_global_generators
+from ckpt._object_load import bind_objects
+from ckpt._objects import GENERATORS, accessors, global_generators
 from ckpt._optimizer import Optimizers, OptimizerView, TorchOptimizer, unwrapped, view_optimizer, view_optimizers
+from ckpt._peers import Peers
 from ckpt._stored import Stored
 from ckpt._tree import entries_of
-
-GENERATORS = "global generators"  # no keyword can be named so, nor like the path of something that is held
 
 
 def _held(model: nn.Module, optimizers: list[OptimizerView], objects: dict[str, Any]) -> dict[str, Any]:
     """By path, what was not given, but lies in an attribute of something that was. An optimizer comes as its view."""
     owners = {"model": model} | {view.name: view.optimizer for view in optimizers} | objects
-    seen, found = set(map(id, owners.values())), {}
+    seen, found = {id(one) for one in (*owners.values(), *(view.local for view in optimizers))}, {}
     for name, owner in owners.items():
         for path, value in () if isinstance(owner, ResumableLoader) else held_by(name, owner, seen):
             if not isinstance(value, TorchOptimizer):
@@ -54,6 +50,15 @@ def gather_states(model: nn.Module, optimizer: Optimizers, objects: dict[str, An
     return states | {GENERATORS: global_generators()}
 
 
+def generators_among(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> dict[str, Any]:
+    """By keyword or by path, those of loaders included."""
+    found = objects | _held(model, view_optimizers(optimizer, None), objects)
+    for name, value in objects.items():
+        if isinstance(value, ResumableLoader):
+            found |= {f"{name}.{path}": one for path, one in value.generators().items()}
+    return {name: value for name, value in found.items() if isinstance(value, GENERATOR_TYPES)}
+
+
 def is_a_step(checkpoint: _native.Checkpoint) -> bool:
     """Whether a Run has saved it."""
     metadata = entries_of(checkpoint.manifest().metadata)
@@ -80,10 +85,13 @@ def plan_resume(
     objects: dict[str, Any],
     *,
     strict: bool,
-    rank: int,
-    ranks: int,
+    peers: Peers,
+    twins: dict[str, int | None] | None = None,
 ) -> Resume | None:
-    """Refuses what could not be saved and what does not fit `newest`, a verified step. It changes nothing."""
+    """Refuses what could not be saved and what does not fit `newest`, a verified step. It changes nothing.
+
+    With `twins`, from find_twins(), the step may be of another number of ranks.
+    """
     view = view_model(model)
     optimizers = view_optimizers(optimizer, view)
     objects = {name: value for name, value in objects.items() if value is not None}
@@ -92,85 +100,10 @@ def plan_resume(
     if newest is None:
         view.check_storable(once_run=True)
         return None
-    loading = Load(Stored(newest), strict=strict)
+    loading = Load(Stored(newest, peers), strict=strict)
     loading.bind_model(view, loading.source.model(view.keys))
     loading.bind_optimizers(optimizers)
-    trees = _own_trees(loading, rank, ranks)
-    held = _held(model, optimizers, objects)
-    for name in trees.keys() - objects.keys() - held.keys() - {GENERATORS}:
-        # What was held by a wrapper that is now gone, such as Accelerate's around a scheduler, may be the object.
-        owner, unpack = name.partition(".")[0], partial(loading.source.unpacker.unpack, lenient=True)
-        if owner == name or not within(unpack(trees[name]), unpack(trees.get(owner))):
-            loading.mismatches.surplus(name)
-    for name, value in objects.items():
-        if name not in trees:
-            loading.mismatches.lacks(name)
-        elif isinstance(value, nn.Module):
-            loading.bind_module(name, view_model(value), replace(loading.source.module_in(trees[name]), path=name))
-        else:
-            bind_object(loading, name, value, trees[name])
-    for path, value in held.items():
-        if isinstance(value, OptimizerView):
-            loading.bind_optimizer(value, loading.source.whole_optimizer(path, trees[path]) if path in trees else None)
-        elif path in trees:
-            bind_object(loading, path, value, trees[path], held=True)
-    if GENERATORS in trees:
-        loading.then(GENERATORS, partial(set_global_generators, loading.source.unpacker.unpack(trees[GENERATORS])))
-    else:
-        loading.mismatches.lacks(GENERATORS)
+    bind_objects(loading, objects, _held(model, optimizers, objects), twins)
     extra = loading.source.extra()
     loading.mismatches.settle()
     return Resume(loading.source.manifest.step or 0, extra, loading)
-
-
-def _own_trees(loading: Load, rank: int, ranks: int) -> dict[str, Any]:
-    """What all ranks had in common, and what was this rank's own."""
-    metadata = loading.source.metadata
-    stored = metadata.get("ranks", [{}])
-    own = stored[rank] if len(stored) == ranks else {}
-    if len(stored) != ranks and any(stored):
-        loading.mismatches.differs("the job", f"was saved by {len(stored)} ranks, not {ranks}")
-    return dict(metadata.get("objects", {}) | own)
-
-
-def bind_object(loading: Load, name: str, value: Any, tree: Any, *, held: bool = False) -> None:
-    try:
-        state = loading.source.unpacker.unpack(tree, name)
-    except Error as error:
-        if error.code != "Unsupported":
-            raise
-        loading.mismatches.differs(name, f"cannot be read: {error.message}")
-        return
-    get_state, set_state = accessors(name, value)
-
-    def load() -> None:
-        if held and same(get_state(), state):  # its holder has seen to it
-            return
-        result = set_state(state)
-        for key in getattr(result, "missing_keys", ()):
-            loading.mismatches.lacks(f"{name}.{key}")
-        for key in getattr(result, "unexpected_keys", ()):
-            loading.mismatches.surplus(f"{name}.{key}")
-
-    if loading.groups_moved and hasattr(value, "optimizer"):
-        why = "knows the optimizer's groups by position, and they are in another order than when it was saved"
-        loading.mismatches.differs(name, why)
-    elif why := _misfit(value, state):
-        loading.mismatches.differs(name, why)
-    else:
-        loading.then(name, load, optional=True)
-
-
-def _misfit(value: Any, state: Any) -> str:
-    """What can be known without giving the object its state."""
-    if hasattr(value, "check_state_dict"):
-        return str(value.check_state_dict(state))
-    if isinstance(value, torch.amp.GradScaler) and value.is_enabled() and not state:
-        return "was saved while it was disabled"
-    if type(value) in GENERATOR_TYPES:
-        spare = torch.Generator(value.device) if isinstance(value, torch.Generator) else copy.deepcopy(value)
-        try:
-            accessors("", spare)[1](state)
-        except (TypeError, ValueError, LookupError, RuntimeError) as error:
-            return f"was saved from another kind of generator: {error}"
-    return ""

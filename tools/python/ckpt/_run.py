@@ -16,14 +16,17 @@ from torch import nn
 from ckpt import _native
 from ckpt._arguments import WantedStep, count, wanted_step
 from ckpt._continuing import extra_of, plan_start
+from ckpt._elastic import find_twins
 from ckpt._errors import Error, printable
 from ckpt._file import Path, open_checkpoint
+from ckpt._meeting import ranks_for_a_run
+from ckpt._model import view_model
 from ckpt._monitoring import OnEvent, log_line, tell
 from ckpt._optimizer import Optimizers
-from ckpt._ranks import Ranks
-from ckpt._replicas import check_replicas, divide_states
-from ckpt._resuming import Resume, gather_states, is_a_step, plan_resume
+from ckpt._peers import Peers, consult
+from ckpt._resuming import Resume, gather_states, generators_among, is_a_step, plan_resume
 from ckpt._saving import draft_model
+from ckpt._sharing import shard_of
 from ckpt._stopping import Signals, StopListener, signal_numbers
 from ckpt._stored import Stored
 from ckpt._tensors import Draft
@@ -41,7 +44,8 @@ class Run:
     `keep_every`, and the `keep_best` steps for which log() has had the lowest number `best`, or with best_mode="max"
     the highest. due() goes by `save_every`, a number of steps or a time such as "10m", and by the signals `stop_on`.
     `on_event` is given each line of events.jsonl as a dict, within the run's own calls. `buffer_bytes` bounds the
-    memory for a save in the background; by default it is two thirds of the state.
+    memory for a save in the background; by default it is two thirds of the state, or all of a rank's share of it. With
+    several ranks, a weight or a moment that differs between its replicas fails the save, unless check_replicas=False.
 
     While the folder has no step, resume() goes on from the checkpoint `continue_from`, such as a file of torch.save.
     `continue_at` is that file's step or the key that has it, such as "epoch"; by default it is the count of updates.
@@ -60,6 +64,7 @@ class Run:
         stop_on: Signals = signal.SIGTERM,
         on_event: OnEvent | None = None,
         buffer_bytes: int | None = None,
+        check_replicas: bool = True,
         continue_from: Path | None = None,
         continue_at: int | str | None = None,
     ) -> None:
@@ -81,8 +86,14 @@ class Run:
         self._resumed = False
         self._closed = False  # to new calls
         self._shut = False  # and the folder is let go of
-        self._ranks = Ranks()
-        self._folder = _native.Folder(self._ranks.native, folder, policy)
+        self._ranks = ranks_for_a_run()
+        self._check_replicas = bool(check_replicas)
+        self._saving = False  # whether a save of several ranks has yet to be collected
+        try:
+            self._folder = _native.Folder(self._ranks.native, folder, policy)
+        except BaseException:
+            self._ranks.close()
+            raise
         self._stop = StopListener(signals)
         # Unlike atexit, this also runs when a worker of multiprocessing ends, and never in a fork of this process.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
@@ -160,7 +171,7 @@ class Run:
         if self._ranks.size == 1 or self._closed:
             return self._stop.requested
         with self._call("stop_requested"):
-            return any(self._ranks.all_gather(self._stop.requested))
+            return self._ranks.meet("run.stop_requested", self._stop.requested)
 
     def due(self, step: int) -> bool:
         """Whether to save this step: by `save_every` or `keep_every`, or on a request to stop. All ranks agree.
@@ -169,12 +180,17 @@ class Run:
         """
         step = count("a step", step)
         with self._call("due"):
+            self._ranks.meet("run.due")
+            if self._saving and self._folder.has_ended():
+                self._collect_together()
             self._keep_up()
             return self._folder.due(step, self._stop.requested)
 
     def wait(self) -> None:
         """Returns once every save and every line of the log is durable, or raises the failure."""
         with self._call("wait"):
+            self._ranks.meet("run.wait")
+            self._saving = False
             self._ranks.agree(self._flush)
 
     def log(self, step: int, **values: Any) -> None:
@@ -207,6 +223,10 @@ class Run:
         while not self._collect(_TICK_MS):
             pass
 
+    def _collect_together(self) -> None:
+        self._saving = False
+        self._ranks.agree(self._finish_save)
+
     def _flush(self) -> None:
         self._finish_save()
         while not self._shut and not self._folder.settle():  # a signal's handler has saved meanwhile
@@ -217,20 +237,21 @@ class Run:
         """That step or the newest usable one, which the ranks have verified between them."""
         if step not in self._chosen:
             self._chosen = {}
-            self._ranks.agree(self._finish_save)
+            self._collect_together()
             self._chosen = {step: self._folder.survey(step)}
         return self._chosen[step]
 
     def peek(self) -> Any:
         """The `extra` of the step that resume() will take, or None. It changes nothing."""
         with self._call("resume"):
+            self._ranks.meet("run.peek")
             newest = self._survey()
             if newest is None and self._start:
-                return extra_of(Stored(self._ranks.agree(self._open_start)))
+                return extra_of(Stored(self._open_start()))
             return Stored(newest).extra() if newest else None
 
     def _open_start(self) -> _native.Checkpoint:
-        return open_checkpoint(self._start or "", verify=True)
+        return open_checkpoint(self._start or "", verify=True, ranks=self._ranks.native)
 
     def _plan(
         self,
@@ -238,19 +259,24 @@ class Run:
         model: nn.Module,
         optimizer: Optimizers,
         objects: dict[str, Any],
+        *,
         strict: bool,
+        elastic: bool,
     ) -> Resume | None:
-        rank, ranks = self._ranks.rank, self._ranks.size
-        if newest or not self._start:
-            return plan_resume(newest, model, optimizer, objects, strict=strict, rank=rank, ranks=ranks)
-        start = self._open_start()
-        if not is_a_step(start):
-            return plan_start(start, model, optimizer, objects, strict=strict, step=self._start_step)
-        if self._start_step is not None:
-            raise Error(
-                "BadUsage", "this is a step of a run, which keeps its number: leave continue_at= out.", path=start.path
-            )
-        return plan_resume(start, model, optimizer, objects, strict=strict, rank=rank, ranks=ranks)
+        ranks = self._ranks
+        start = newest or (self._open_start() if self._start else None)
+        peers = consult(ranks, start, lambda: view_model(model).named_state_dict()) if start else Peers()
+        twins = find_twins(ranks, lambda: generators_among(model, optimizer, objects)) if start and elastic else None
+
+        def plan() -> Resume | None:
+            if start and not newest and not is_a_step(start):
+                return plan_start(start, model, optimizer, objects, strict=strict, step=self._start_step, peers=peers)
+            if start and not newest and self._start_step is not None:
+                why = "this is a step of a run, which keeps its number: leave continue_at= out."
+                raise Error("BadUsage", why, path=start.path)
+            return plan_resume(start, model, optimizer, objects, strict=strict, peers=peers, twins=twins)
+
+        return ranks.agree(plan)
 
     def resume(
         self,
@@ -259,6 +285,7 @@ class Run:
         *,
         step: WantedStep = None,
         strict: bool = True,
+        elastic: bool = False,
         **objects: Any,
     ) -> int:
         """Restores the newest step that verifies and is healthy, and returns its number: 0 in a new folder.
@@ -267,11 +294,15 @@ class Run:
         extra is in `self.extra`. A mismatch raises ckpt.Error and leaves the folder as it was, and the objects too,
         unless only a load hook could find it. With `step`, a number or "best", the run goes back to that step, and the
         later ones move to a new folder under aside/.
+
+        With elastic=True the step may be of another number of ranks. Then generators are derived anew, with a warning,
+        and a ResumableLoader goes on with the samples that its epoch has not seen.
         """
         with self._call("resume"):
+            self._ranks.meet("run.resume")
             newest = self._survey(wanted_step(step))
             self._chosen = {}
-            plan = self._ranks.agree(lambda: self._plan(newest, model, optimizer, objects, strict))
+            plan = self._plan(newest, model, optimizer, objects, strict=strict, elastic=elastic)
             if plan is not None:
                 self._ranks.agree(plan.apply)
                 self.extra = plan.extra
@@ -301,16 +332,20 @@ class Run:
         """
         step, called = count("a step", step), time.monotonic()
         with self._call("save"):
+            self._ranks.meet(f"run.save for step {step}")
             if not self._resumed:
                 self._begin_new_run()
             self._chosen = {}
-            self._ranks.agree(self._finish_save)
-            states = self._ranks.agree(lambda: gather_states(model, optimizer, objects))
-            values = {"extra": extra} | divide_states(self._ranks, states)
-            draft = self._ranks.agree(lambda: draft_model(model, optimizer, values, frozen=frozen, objects=objects))
-            draft.manifest.step = step
-            check_replicas(self._ranks, draft)
-            self._ranks.agree(lambda: self._start_save(draft, called) if self._ranks.rank == 0 else None)
+            self._collect_together()
+
+            def make_draft() -> Draft:
+                values = {"extra": extra, "objects": gather_states(model, optimizer, objects)}
+                draft = draft_model(model, optimizer, values, frozen=frozen, objects=objects)
+                draft.manifest.step = step
+                return draft
+
+            shard = shard_of(self._ranks, self._ranks.agree(make_draft), check_replicas=self._check_replicas)
+            self._start_save(shard, called)
 
     def _begin_new_run(self) -> None:
         if self._survey() is not None:
@@ -319,13 +354,13 @@ class Run:
             raise Error("BadUsage", "the run is to go on from continue_from=: call resume() first.")
         self._begin()
 
-    def _start_save(self, draft: Draft, called: float) -> None:
+    def _start_save(self, shard: _native.Shard, called: float) -> None:
         """Ctrl-C cancels the save, and still comes through only once nothing reads the tensors."""
-        folder, providers = self._folder, draft.providers()
+        folder = self._folder
         try:
-            while not folder.start(draft.manifest, providers, draft.tensors, time.monotonic() - called):
+            while not folder.start(shard, time.monotonic() - called):
                 self._finish_save()  # a signal's handler has saved meanwhile
-            self._saver = threading.get_ident()
+            self._saver, self._saving = threading.get_ident(), self._ranks.size > 1
             while not folder.released(_TICK_MS):
                 pass
         except BaseException:

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpt import _native
+from ckpt._boxes import is_distributed
 from ckpt._errors import Error
 from ckpt._manifest import Group, Member, Omitted, Optimizer, Ref, Slot, Storage
 from ckpt._model import ModelView, Weight, usual_version, view_model
 from ckpt._native import MOMENTS
 from ckpt._optimizer import NOT_OPTIONS, Optimizers, OptimizerView, view_optimizers, whole_step
 from ckpt._pretrained import Folder, folders_of
-from ckpt._tensors import DTYPE_NAMES, Draft, check_tensor, digest_of, storage_of
+from ckpt._tensors import DTYPE_NAMES, EXTRA, OPTIMIZERS, REST, WEIGHTS, Draft, check_tensor, digest_of, storage_of
 from ckpt._tree import Packer, Weights, child_key, references
 
 
@@ -36,6 +36,7 @@ class _Builder:
         self.packer.keeps_classes = True
         self.numbers: dict[str, int] = {}  # of each weight's storage, by its first name
         self.owned: set[str] = set()  # the weights that an optimizer has listed
+        self.members = 0  # that the optimizers have listed so far
         self.rests: dict[str, Any] = {}  # what optimizers keep besides their state and groups
         self.wholes: dict[str, Any] = {}  # the optimizers whose state cannot lie beside the weights
         for name in model.keys:
@@ -51,14 +52,16 @@ class _Builder:
             self.numbers[name] = len(self.draft.tensors)
             self.draft.add(storage, tensor)
         else:
-            omitted = Omitted(name, storage.dtype, storage.shape, storage.aliases, digest_of(name, tensor))
-            self.draft.manifest.omitted.append(omitted)
+            digest = "" if is_distributed(tensor) else digest_of(name, tensor)
+            self.draft.undigested |= {} if digest else {name: tensor}
+            self.draft.manifest.omitted.append(Omitted(name, storage.dtype, storage.shape, storage.aliases, digest))
 
     def pack_value(self, value: Any, key: str) -> Any:
         """The caller gets `extra` back as plain data. All else goes to live objects."""
         self.packer.keeps_classes = key != "extra"
+        self.draft.place = (EXTRA if key == "extra" else REST,)
         packed = self.packer.pack(value, key)
-        self.packer.keeps_classes = True
+        self.packer.keeps_classes, self.draft.place = True, (REST,)
         return packed
 
     def add_folder(self, path: str, folder: Folder) -> dict[str, Any]:
@@ -72,9 +75,15 @@ class _Builder:
         weights = Packer(self.draft).pack(folder.weights, path)
         return {"files": files, "weights": weights} | ({"trained": folder.trained} if folder.trained else {})
 
+    def _advance(self) -> None:
+        """The next storages have their place whether or not this rank has any for the members before."""
+        self.members += 1
+        self.draft.place = (OPTIMIZERS, self.members)
+
     def add_whole_optimizer(self, view: OptimizerView) -> None:
         optimizers = self.draft.manifest.optimizers
         first = len(optimizers)
+        self._advance()
         self.wholes[view.name] = self.packer.pack(Weights(view.whole_state()), view.name)
         optimizers[first:] = [Optimizer(view.name, view.class_name, []), *optimizers[first + 1 :]]
 
@@ -85,6 +94,7 @@ class _Builder:
             options = {key: value for key, value in group.items() if key not in NOT_OPTIONS}
             pairs = zip(group["params"], weights, strict=True)
             members = [self._member(view, weight, dict(states.pop(position, {}))) for position, weight in pairs]
+            self._advance()
             groups.append(Group(self.packer.pack(options, f"{view.name}.param_groups.{number}"), members))
         self.draft.manifest.optimizers.append(Optimizer(view.name, view.class_name, groups))
         if states:  # kept under keys of the optimizer's own
@@ -94,6 +104,7 @@ class _Builder:
 
     def _member(self, view: OptimizerView, weight: Weight, state: dict[str, Any]) -> Member:
         name = weight.names[0]
+        self._advance()
         if state and name not in self.owned and name in self.numbers:
             self._take_own_fields(weight, state)
         self.owned.add(name)
@@ -114,7 +125,7 @@ class _Builder:
         if moments := _take_moments(state, weight):
             storage.role = "trainable"
             storage.moment_dtype = None if moments[0].dtype == torch.float32 else DTYPE_NAMES[moments[0].dtype]
-            self.draft.tensors[number] += [moment.detach() for moment in moments]
+            self.draft.tensors[number] += moments
 
 
 def _unusual_versions(view: ModelView) -> dict[str, Any]:
@@ -151,9 +162,9 @@ def draft_model(
         for one in views
         for group in one.groups
         for weight in group
-        if getattr(one.optimizer, "state", {}).get(weight.tensor)
+        if getattr(one.local, "state", {}).get(weight.tensor)
     }
-    draft = Draft()
+    draft = Draft(place=(WEIGHTS,))
     builder = _Builder(draft, view)
     own_folders = dict(folders_of(view))
     adapters = {child_key(path, name) for path, folder in own_folders.items() for name in folder.adapted}
@@ -167,9 +178,10 @@ def draft_model(
             builder.add_optimizer(one)
         else:
             builder.add_whole_optimizer(one)
+    draft.place = (REST,)
     values = values | {"module_state": view.others or None}
     metadata = {key: builder.pack_value(value, key) for key, value in values.items() if value is not None}
-    _mark_shadows(draft, references([metadata.get("objects"), metadata.get("ranks")]), view)
+    _mark_shadows(draft, references(metadata.get("objects")), view)
     folders = {name: builder.add_folder(name, folder) for name, folder in own_folders.items()}
     for owner, value in (objects or {}).items():
         for name, folder in folders_of(view_model(value)) if isinstance(value, nn.Module) else ():
@@ -183,14 +195,9 @@ def draft_model(
 
 def draft_tree(tree: Any, extra: Any = None) -> Draft:
     """Its tensors are plain storages, named by their paths."""
-    draft = Draft()
+    draft = Draft(place=(WEIGHTS,))
     draft.manifest.metadata = {"tree": Packer(draft).pack(tree, "")}
     if extra is not None:
+        draft.place = (EXTRA,)
         draft.manifest.metadata["extra"] = Packer(draft).pack(extra, "extra")
     return draft
-
-
-def checkpoint_of_tree(tree: Any, extra: Any = None) -> _native.Checkpoint:
-    """With the model and the optimizers that a torch.save file of the tree would be found to have."""
-    draft = draft_tree(tree, extra)
-    return _native.from_tree(draft.manifest, draft.providers(), draft.tensors)

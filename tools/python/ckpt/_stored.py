@@ -1,17 +1,19 @@
 """What a checkpoint of any origin holds for a module and for each optimizer. It looks at the manifest alone."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckpt import _native
-from ckpt._manifest import DATA, FIRST_MOMENT, Member, Omitted, Optimizer, Ref, Storage
+from ckpt._boxes import boxes_of_part, is_distributed
+from ckpt._manifest import DATA, FIRST_MOMENT, OWN_MODULE_STATE, OWN_TENSORS, Member, Omitted, Optimizer, Ref, Storage
 from ckpt._model import EXTRA_STATE, bare, match_names
 from ckpt._native import MOMENTS
 from ckpt._optimizer import NOT_OPTIONS
+from ckpt._peers import Peers
 from ckpt._tensors import Target
 from ckpt._tree import (
     child_key,
@@ -52,6 +54,11 @@ class StoredModule:
     kept: frozenset[str] = frozenset()  # the live names that it is not meant to have, such as an adapter's base
     base: frozenset[str] = frozenset()  # those of them that are an adapter's base, which the model must have
     passed_over: frozenset[str] = frozenset()  # the stored names that are not wanted
+
+    def without(self, names: set[str]) -> "StoredModule":
+        gone = {one.name for name, one in self.entries.items() if name in names and not isinstance(one, Other)}
+        entries = {name: one for name, one in self.entries.items() if name not in names}
+        return replace(self, entries=entries, passed_over=self.passed_over | gone)
 
     def below(self, prefix: str) -> "StoredModule":
         """The submodule whose names have this prefix, and no wrapper's before it."""
@@ -130,17 +137,30 @@ def is_optimizer(tree: Any) -> bool:
 
 
 class Stored:
-    def __init__(self, checkpoint: _native.Checkpoint) -> None:
+    def __init__(self, checkpoint: _native.Checkpoint, peers: Peers | None = None) -> None:
         self.checkpoint = checkpoint
+        self.peers = peers or Peers()
         self.manifest = checkpoint.manifest()
         self.metadata: dict[Any, Any] = self.manifest.metadata if isinstance(self.manifest.metadata, dict) else {}
-        self.unpacker = Unpacker(checkpoint, self.manifest)
         self.index = self.manifest.index()
+        self.unpacker = Unpacker(checkpoint, self.manifest, self.index)
         tensors: list[Storage | Omitted] = [*self.manifest.storages, *self.manifest.omitted]
         self.tensors = {name: one for one in tensors for name in (one.name, *one.aliases)}
         self.origin = checkpoint.origin
         self.is_foreign = self.origin in ("tree", "torch", "hf")  # somebody else has composed its state dicts
         self._tree = self.metadata[self.origin] if self.is_foreign or self.origin == "safetensors" else None
+        # What was each rank's own. A process that has saved alone has one entry.
+        self.ranks: list[dict[str, Any]] = self.metadata.get("ranks", [{}]) if self.origin == "other" else [{}]
+        if len(self.ranks) == self.peers.size > 1:
+            self._take_own(self.ranks[self.peers.rank])
+
+    def _take_own(self, own: dict[str, Any]) -> None:
+        """From now on a name means the tensor or the value that this rank had under it."""
+        for name, reference in own.get(OWN_TENSORS, {}).items():
+            self.index[name] = self.index[reference.name]
+            self.tensors[name] = self.tensors[reference.name]
+        if OWN_MODULE_STATE in own:
+            self.metadata["module_state"] |= own[OWN_MODULE_STATE]
 
     def extra(self) -> Any:
         return self.unpacker.unpack(self.metadata.get("extra"), "extra")
@@ -149,6 +169,12 @@ class Stored:
         """What fills the tensor with the storage's values."""
         if not isinstance(stored, Joined):
             return [(self.index[stored.name], DATA, tensor)]
+        if is_distributed(tensor):
+            boxes = (
+                (part, boxes_of_part(tensor, part.name, part.shape, offset, strides))
+                for part, offset, strides in stored.parts
+            )
+            return [(self.index[part.name], DATA, box) for part, some in boxes for box in some]
         start = int(tensor.storage_offset())
         return [
             (self.index[part.name], DATA, tensor.detach().as_strided(part.shape, strides, start + offset))

@@ -1,18 +1,22 @@
-"""Tensors as fields. One that lies row-major in main memory is used in place, and any other goes a piece at a time."""
+"""Tensors as the fields of a checkpoint."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ckpt import _native
-from ckpt._errors import Error, printable, unstorable
+from ckpt._boxes import Box, boxes_of, check_boxes, is_distributed, local_of, memory_of
+from ckpt._copying import Wanted, provider_of, read_boxes, wait_for_devices
+from ckpt._errors import unstorable
 from ckpt._manifest import DATA, Manifest, Storage
 
-Provider = tuple[int, int] | Callable[[int, memoryview], None]
-Target = tuple[int, int, Tensor]  # a storage's number, a kind of field, and where that goes
+Target = tuple[int, int, Tensor | Box]  # a storage's number, a kind of field, and where that, or a box of it, goes
+# Where a storage comes among the others: a section and, in that of the optimizers, a count of their members.
+Place = tuple[int, ...]
+WEIGHTS, OPTIMIZERS, EXTRA, REST = range(4)
 
 _TORCH_NAMES = {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _TORCH_NAMES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
@@ -26,19 +30,6 @@ TORCH_DTYPES: dict[str, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
-_STAGE_BYTES = 16 << 20
-
-
-def sharded(key: str, kind: str) -> Error:
-    way_out = "Gather it first, as torch.distributed.checkpoint.state_dict does with full_state_dict=True."
-    return Error("Unsupported", f"{printable(key)} is sharded ({kind}), and a shard is not the whole. {way_out}", key)
-
-
-def check_whole(key: str, tensor: Tensor) -> None:
-    kind = type(tensor).__name__
-    if kind in ("DTensor", "ShardedTensor") or hasattr(tensor, "ds_id") or hasattr(tensor, "_is_flat_param"):
-        raise sharded(key, kind)
-
 
 def is_lazy(tensor: object) -> bool:
     return isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer)
@@ -46,6 +37,7 @@ def is_lazy(tensor: object) -> bool:
 
 def oddity(tensor: Tensor) -> str:
     """Why its memory cannot be taken for its values, or nothing."""
+    tensor = local_of(tensor)
     kind = type(tensor)
     if kind is not Tensor and kind is not nn.Parameter:
         if is_lazy(tensor):
@@ -59,7 +51,7 @@ def oddity(tensor: Tensor) -> str:
 
 
 def check_tensor(key: str, tensor: Tensor) -> None:
-    check_whole(key, tensor)
+    check_boxes(key, tensor)
     if why := oddity(tensor):
         raise unstorable(key, why)
 
@@ -68,6 +60,8 @@ def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the very same values in memory, as tied weights are."""
     if oddity(tensor) or tensor.numel() == 0:
         return id(tensor)
+    if is_distributed(tensor):
+        return memory_of(tensor)
     lazy = (tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy
 
@@ -81,43 +75,40 @@ def storage_of(name: str, tensor: Tensor, role: str) -> Storage:
     return storage
 
 
-def allocate(storage: Storage, dtype: str | None = None, device: torch.device | str = "cpu") -> Tensor:
+def allocate(
+    storage: Storage, dtype: str | None = None, device: torch.device | str = "cpu", like: object = None
+) -> Tensor:
+    """If `like` is a DTensor of the storage's shape, the result is sharded as that is."""
+    if isinstance(like, Tensor) and is_distributed(like) and list(like.shape) == storage.shape and not like.is_meta:
+        return torch.empty_like(like.detach(), dtype=TORCH_DTYPES[dtype or storage.dtype])
     order = storage.stride_order or list(range(len(storage.shape)))
     return torch.empty_permuted(storage.shape, order, dtype=TORCH_DTYPES[dtype or storage.dtype], device=device)
 
 
-def _in_place(tensor: Tensor, dtype: torch.dtype) -> bool:
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous() and not lazy
+class Held(NamedTuple):
+    """A box of a field that this rank has."""
+
+    storage: int
+    kind: int
+    box: Box
+    compared: bool = True  # with the same box on other ranks
 
 
-def _views(tensor: Tensor, begin: int, end: int) -> Iterator[Tensor]:
-    """Views whose elements are those from `begin` to `end` of the tensor, in row-major order."""
-    if tensor.is_contiguous():
-        yield tensor.view(-1)[begin:end]
-        return
-    row = tensor.numel() // len(tensor)
-    while begin < end:
-        index, offset = divmod(begin, row)
-        whole_rows = 0 if offset else (end - begin) // row
-        count = whole_rows * row or min(row - offset, end - begin)
-        if whole_rows:
-            yield tensor[index : index + whole_rows]
-        else:
-            yield from _views(tensor[index], offset, offset + count)
-        begin += count
+@dataclass
+class Holding:
+    """A checkpoint's manifest, and all that this rank has of its fields."""
 
+    manifest: Manifest
+    held: list[Held]
 
-def _pairs(tensor: Tensor, begin: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the tensor from element `begin` on, each with its part of `flat`."""
-    for view in _views(tensor, begin, begin + len(flat)):
-        yield view, flat[: view.numel()].view(view.shape)
-        flat = flat[view.numel() :]
-
-
-def _provide(tensor: Tensor, dtype: torch.dtype, start: int, out: memoryview) -> None:
-    for view, part in _pairs(tensor, start // dtype.itemsize, torch.frombuffer(out, dtype=dtype)):
-        part.copy_(view)
+    def memory(self) -> _native.Memory:
+        tensors = [one.box.tensor for one in self.held]
+        wait_for_devices(tensors)
+        described = []
+        for storage, kind, (origin, tensor), compared in self.held:
+            provider = provider_of(tensor, tensor.dtype if kind == DATA else torch.float32)
+            described.append((storage, kind, origin, tuple(tensor.shape), compared, provider))
+        return _native.Memory(self.manifest, described, tensors)
 
 
 @dataclass
@@ -126,6 +117,9 @@ class Draft:
 
     manifest: Manifest = field(default_factory=Manifest)
     tensors: list[list[Tensor]] = field(default_factory=list)  # by storage, then by kind
+    places: list[Place] = field(default_factory=list)  # by storage
+    place: Place = (REST,)  # of those that are added next
+    undigested: dict[str, Tensor] = field(default_factory=dict)  # omitted weights whose digests take all ranks
     _names: set[str] = field(default_factory=set)
 
     def claim(self, wanted: str) -> str:
@@ -136,61 +130,52 @@ class Draft:
         self._names.add(name)
         return name
 
-    def add(self, storage: Storage, *tensors: Tensor) -> None:
+    def add(self, storage: Storage, tensor: Tensor) -> None:
         self.manifest.storages.append(storage)
-        self.tensors.append([tensor.detach() for tensor in tensors])
+        self.tensors.append([tensor if is_distributed(tensor) else tensor.detach()])
+        self.places.append(self.place)
 
-    def providers(self) -> list[list[Provider]]:
-        # The copies are made on other threads, whose streams do not wait for this one's.
-        for device in {tensor.device for tensors in self.tensors for tensor in tensors if not tensor.is_cpu}:
-            torch.get_device_module(device).synchronize(device)
-        providers: list[list[Provider]] = []
-        for tensors in self.tensors:
-            providers.append([])
-            for kind, tensor in enumerate(tensors):
-                dtype = tensor.dtype if kind == DATA else torch.float32
-                direct = _in_place(tensor, dtype)
-                providers[-1].append((tensor.data_ptr(), tensor.nbytes) if direct else partial(_provide, tensor, dtype))
-        return providers
+    def holding(self) -> Holding:
+        """As a process on its own has it."""
+        held = [
+            Held(storage, kind, box)
+            for storage, tensors in enumerate(self.tensors)
+            for kind, tensor in enumerate(tensors)
+            for box in boxes_of(tensor)
+        ]
+        return Holding(self.manifest, held)
 
-    def checkpoint(self) -> _native.Checkpoint:
-        return _native.from_memory(self.manifest, self.providers(), self.tensors)
+
+def draft_of(tensors: dict[str, Tensor]) -> Draft:
+    draft = Draft(place=(WEIGHTS,))
+    for name, tensor in tensors.items():
+        draft.add(storage_of(name, tensor, "frozen"), tensor)
+    return draft
+
+
+def digests_of(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Of tensors that this rank has whole."""
+    checkpoint = _native.from_memory(draft_of(tensors).holding().memory())
+    return {name: checkpoint.digest(number) for number, name in enumerate(tensors)}
 
 
 def digest_of(name: str, tensor: Tensor) -> str:
-    draft = Draft()
-    draft.add(storage_of(name, tensor, "frozen"), tensor)
-    return draft.checkpoint().digest(0)
-
-
-def stretches(
-    checkpoint: _native.Checkpoint, storage: int, kind: int, dtype: torch.dtype, count: int
-) -> Iterator[tuple[int, Tensor]]:
-    """The field's `count` elements, a bounded number at a time in one buffer, each time with the index of the first."""
-    stage = torch.empty(min(count, _STAGE_BYTES // dtype.itemsize), dtype=dtype, device="cpu")
-    for begin in range(0, count, len(stage) or 1):
-        flat = stage[: count - begin]
-        checkpoint.read_part(storage, kind, begin * dtype.itemsize, flat.data_ptr(), flat.nbytes)
-        yield begin, flat
+    return digests_of({name: tensor})[name]
 
 
 def fill(checkpoint: _native.Checkpoint, targets: list[Target], storages: Sequence[Storage] = ()) -> None:
-    """Reads each (storage, kind) into its tensor, which has the field's shape.
+    """Reads each (storage, kind) into its tensor, which has the field's shape, or what a box or a DTensor has of it.
 
     Unless it takes a moment it has the field's dtype too, or else `storages` is given, and the values are cast.
     """
-    if not targets:
-        return
-    direct: dict[tuple[int, int], Tensor] = {}
+    wanted: list[Wanted] = []
     for storage, kind, target in targets:
-        tensor = target.detach()
-        dtype = torch.float32 if kind != DATA else TORCH_DTYPES[storages[storage].dtype] if storages else tensor.dtype
-        if _in_place(tensor, dtype) and (storage, kind) not in direct:
-            direct[storage, kind] = tensor
-            continue
-        for begin, flat in stretches(checkpoint, storage, kind, dtype, tensor.numel()):
-            for view, part in _pairs(tensor, begin, flat):
-                view.copy_(part)
-    checkpoint.read([(storage, kind, tensor.data_ptr(), tensor.nbytes) for (storage, kind), tensor in direct.items()])
-    for tensor in direct.values():
-        torch.autograd.graph.increment_version(tensor)
+        stored = torch.float32 if kind != DATA else TORCH_DTYPES[storages[storage].dtype] if storages else None
+        for box in boxes_of(target):
+            # PyTorch takes a vector of one for a scalar.
+            flat = box.tensor.dim() == 0 and Box((0,), box.tensor.view(1))
+            wanted.append((storage, kind, flat or box, stored or box.tensor.dtype))
+    if wanted:
+        read_boxes(checkpoint, wanted)
+    for _, _, box, _ in wanted:
+        torch.autograd.graph.increment_version(box.tensor)

@@ -227,7 +227,7 @@ def references(tree: Any) -> Iterable[str]:
 def reference_in(tree: Any) -> str | None:
     """The storage that a tensor or a parameter is, with attributes of its own or without."""
     match tree:
-        case Ref(name) | Tagged("parameter" | "torch.Parameter", [Ref(name)]):
+        case Ref(name) | Tagged("parameter" | "torch.Parameter" | "detached", [Ref(name)]):
             return str(name)
         case Tagged("call", [Tagged("global", [_, "_rebuild_parameter_with_state"]), (inner, *_)]):
             return reference_in(inner)

@@ -19,16 +19,17 @@ _CANNOT_MAKE = (LookupError, TypeError, ValueError, AttributeError, RuntimeError
 
 
 class Unpacker:
-    """The tensors are new ones on `device`, unless `tensors` has them by number."""
+    """The tensors are new ones on `device`, unless `tensors` has them by number, or `shards` a DTensor to be like."""
 
-    def __init__(self, checkpoint: _native.Checkpoint, manifest: Manifest) -> None:
+    def __init__(self, checkpoint: _native.Checkpoint, manifest: Manifest, index: dict[str, int]) -> None:
         self._checkpoint = checkpoint
         self._storages = manifest.storages
-        self._index = manifest.index()
+        self._index = index
         self._find_class = functools.cache(find_class)
         self._lenient = False
         self._open: list[Any] = []  # the containers that enclose the value being made, to which it may refer
         self.tensors: dict[int, Tensor] = {}
+        self.shards: dict[int, Tensor] = {}
         self.device: torch.device | str = "cpu"
 
     def unpack(self, tree: Any, key: str = "", *, lenient: bool = False) -> Any:
@@ -36,7 +37,9 @@ class Unpacker:
         if tree == {}:
             return {}
         wanted = {index for index in map(self._index.__getitem__, references(tree)) if index not in self.tensors}
-        self.tensors |= {index: allocate(self._storages[index], device=self.device) for index in wanted}
+        self.tensors |= {
+            index: allocate(self._storages[index], device=self.device, like=self.shards.get(index)) for index in wanted
+        }
         fill(self._checkpoint, [(index, DATA, self.tensors[index]) for index in wanted])
         for index in wanted:
             self.tensors[index].requires_grad_(bool(self._storages[index].requires_grad))

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ckpt._boxes import boxes_of, is_distributed
+from ckpt._copying import stretches
 from ckpt._manifest import DATA, Omitted, Storage
 from ckpt._model import ModelView, Weight
 from ckpt._stored import Entry, Joined, Other, Stored
-from ckpt._tensors import DTYPE_NAMES, TORCH_DTYPES, digest_of, is_lazy, oddity, stretches
+from ckpt._tensors import DTYPE_NAMES, TORCH_DTYPES, digest_of, is_lazy, oddity
 
 
 def shape_fits(shape: list[int], tensor: Tensor) -> bool:
@@ -34,7 +36,11 @@ def _overflows(source: Stored, stored: Storage, tensor: Tensor) -> bool:
     if torch.finfo(dtype).max / 2 < limits.max:
         return False
     for storage in [part for part, _, _ in stored.parts] if isinstance(stored, Joined) else [stored]:
-        for _, flat in stretches(source.checkpoint, source.index[storage.name], DATA, dtype, math.prod(storage.shape)):
+        blocks: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((0,), (math.prod(storage.shape),))]
+        if is_distributed(tensor) and storage is stored:
+            blocks = [(box.origin, tuple(box.tensor.shape)) for box in boxes_of(tensor)]
+        field = (source.index[storage.name], DATA)
+        for _, flat in (one for block in blocks for one in stretches(source.checkpoint, field, *block, dtype)):
             sizes = (flat.double().abs() if isinstance(tensor, nn.Parameter) else flat.double()).nan_to_num(0, 0, 0)
             if sizes.max().item() > limits.max * (1 + limits.eps / 4):
                 return True
@@ -57,9 +63,9 @@ def difference(
     if len({one.name for one in found}) > 1 and len({(*one.shape, _digest(source, one)) for one in found}) > 1:
         return f"is tied to {', '.join(weight.names[1:])} here, but they are stored with different values"
     if isinstance(stored, Omitted):
-        same = (
-            not oddity(tensor) and shape_fits(stored.shape, tensor) and digest_of(stored.name, tensor) == stored.digest
-        )
+        known = next(filter(None, map(source.peers.digests.get, (stored.name, *stored.aliases))), "")
+        same = not oddity(tensor) and shape_fits(stored.shape, tensor)
+        same = same and ((is_distributed(tensor) and known) or digest_of(stored.name, tensor)) == stored.digest
         return "" if same else "was left out of the checkpoint, and is not the base weight that it was saved with"
     if cast and _overflows(source, stored, tensor):
         return f"holds a value that is too large for {dtype}"

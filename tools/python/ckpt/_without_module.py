@@ -4,6 +4,7 @@ import collections
 from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ckpt._errors import Error
@@ -12,7 +13,7 @@ from ckpt._manifest import DATA, Omitted, Ref, Storage
 from ckpt._model import Weight, match_names
 from ckpt._saving import draft_tree
 from ckpt._stored import Other, StoredModule
-from ckpt._tensors import Target, fill
+from ckpt._tensors import fill
 from ckpt._tree import references_by_path
 from ckpt._weights import difference
 
@@ -45,6 +46,13 @@ def state_dict_of(loading: Load, module: StoredModule) -> dict[str, Any]:
     return state
 
 
+def tensors_by_path(tree: Any) -> dict[str, Any]:
+    draft = draft_tree(tree)
+    index = draft.manifest.index()
+    paths = references_by_path(draft.manifest.metadata["tree"])
+    return {path: draft.tensors[index[name]][DATA] for path, name in paths.items()}
+
+
 def bind_dict(loading: Load, target: MutableMapping[Any, Any]) -> None:
     source, draft = loading.source, draft_tree(dict(target))
     stored = {name: name for name in source.weight_names()}
@@ -52,7 +60,7 @@ def bind_dict(loading: Load, target: MutableMapping[Any, Any]) -> None:
         stored = references_by_path(source.metadata["tree"])
     paths = {name: path for path, name in references_by_path(draft.manifest.metadata["tree"]).items()}
     matches = match_names(paths.values(), stored)
-    targets: list[Target] = []
+    targets: list[tuple[int, int, Tensor]] = []
     for storage, tensors in zip(draft.manifest.storages, draft.tensors, strict=True):
         weight = Weight([paths[name] for name in (storage.name, *storage.aliases) if name in paths], tensors[DATA])
         found = [source.tensors[stored[matches[name]]] for name in weight.names if name in matches]
@@ -63,20 +71,22 @@ def bind_dict(loading: Load, target: MutableMapping[Any, Any]) -> None:
             loading.mismatches.differs(storage.name, why)
         elif isinstance(found[0], Storage):
             targets.append((source.index[found[0].name], DATA, weight.tensor))
-    used = set(matches.values())
+    elsewhere = source.peers.elsewhere(list(paths.values()), list(stored))
+    used = set(matches.values()) | elsewhere
     for name in stored:
         if name not in used:
             loading.mismatches.surplus(name)
+    source.unpacker.tensors |= {source.index[stored[name]]: torch.empty(0, device="meta") for name in elsewhere}
     source.unpacker.tensors |= {index: tensor for index, _, tensor in targets}
     tree = saved_value(loading)
-    loading.then("the dict", lambda: fill(source.checkpoint, targets))
-    loading.then("the dict", lambda: _replace_values(target, tree))
+    loading.then("the dict", lambda: fill(source.checkpoint, list(targets)))
+    loading.then("the dict", lambda: _replace_values(target, tree, adds=not elsewhere))
 
 
-def _replace_values(target: MutableMapping[Any, Any], tree: Any) -> None:
-    """The tensors have been filled in place, and stay the objects that they were."""
+def _replace_values(target: MutableMapping[Any, Any], tree: Any, *, adds: bool) -> None:
+    """The tensors have been filled in place, and stay the objects that they were. A stage gets no other's keys."""
     for key, value in tree.items():
         if isinstance(target.get(key), MutableMapping) and isinstance(value, MutableMapping):
-            _replace_values(target[key], value)
-        elif not isinstance(value, Tensor) and not isinstance(target.get(key), Tensor):
+            _replace_values(target[key], value, adds=adds)
+        elif (adds or key in target) and not isinstance(value, Tensor) and not isinstance(target.get(key), Tensor):
             target[key] = value

@@ -9,7 +9,9 @@ from lightning.pytorch import plugins
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import Path, validate
 from ckpt._io import load
-from ckpt._saving import checkpoint_of_tree
+from ckpt._ranks import Ranks
+from ckpt._saving import draft_tree
+from ckpt._sharing import shard_of
 from ckpt._tree import State
 
 
@@ -23,7 +25,8 @@ class CheckpointIO(plugins.CheckpointIO):
             raise Error("BadUsage", "checkpoints go to a local or mounted folder, and take no storage options.")
         pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
         tree = {key: value if key == "hyper_parameters" else State(value) for key, value in checkpoint.items()}
-        unhealthy = checkpoint_of_tree(tree).save(path, False)
+        alone = Ranks()
+        unhealthy = alone.native.save(shard_of(alone, draft_tree(tree)), path, False)
         self._last_was_unhealthy = bool(unhealthy)
         if unhealthy:
             warnings.warn(f"{printable(str(path))}: {unhealthy}", CheckpointWarning, stacklevel=2)

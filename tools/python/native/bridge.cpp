@@ -3,9 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <cstring>
 
-#include "tools/python/native/convert.h"
 #include "tools/python/native/ranks.h"
 
 namespace ckpt::python {
@@ -44,7 +42,8 @@ void throw_error(const Error& error) {
     const nb::object type = nb::module_::import_("ckpt._errors").attr("Error");
     const nb::object raised =
         type(to_python_text(code_name(error.code)), to_python_text(error.message), or_none(error.name),
-             or_none(error.field), error.offset ? nb::cast(*error.offset) : nb::none(), or_none(error.path));
+             or_none(error.field), error.offset ? nb::cast(*error.offset) : nb::none(), or_none(error.path),
+             error.rank ? nb::cast(*error.rank) : nb::none());
     PyErr_SetObject(type.ptr(), raised.ptr());
   }
   throw nb::python_error();
@@ -69,53 +68,6 @@ nb::str to_python_text(std::string_view text) {
 }
 
 std::byte* address_of(nb::handle number) { return static_cast<std::byte*>(PyLong_AsVoidPtr(number.ptr())); }
-
-std::unique_ptr<PythonSource> PythonSource::make(nb::handle manifest, const nb::list& providers, nb::handle owners) {
-  std::unique_ptr<PythonSource> source(new PythonSource(or_raise(Catalog::make(manifest_from(manifest))), ""));
-  source->owners_ = nb::make_tuple(providers, owners);
-  for (const Field& field : source->catalog().layout().fields()) {
-    const nb::object provider = providers[field.storage][static_cast<int>(field.kind)];
-    if (!nb::isinstance<nb::tuple>(provider)) {
-      source->providers_.push_back({.function = provider});
-    } else if (nb::cast<std::uint64_t>(provider[1]) == field.bytes) {
-      source->providers_.push_back({.address = address_of(provider[0])});
-    } else {
-      throw nb::value_error("a buffer does not have its field's size");
-    }
-  }
-  return source;
-}
-
-// A background save lets go of its source on a thread without the GIL.
-PythonSource::~PythonSource() {
-  const GilHeld held;
-  owners_.reset();
-}
-
-Status PythonSource::read(const Piece& piece, std::span<std::byte> out) const {
-  if (*cancelled_) return fail(Code::Cancelled, "the save was interrupted.");
-  const Provider& provider = providers_[piece.field];
-  if (!provider.function.is_valid()) {
-    std::memcpy(out.data(), provider.address + piece.start, out.size());
-    return {};
-  }
-  const GilHeld held;
-  try {
-    provider.function(piece.start,
-                      nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(out.data()),
-                                                        static_cast<Py_ssize_t>(out.size()), PyBUF_WRITE)));
-  } catch (nb::python_error& error) {
-    // On the calling thread, a signal's handler may have run inside the function.
-    if (!error.matches(PyExc_Exception)) {
-      error.restore();
-      return fail(Code::Cancelled, "stopped by a signal.");
-    }
-    return Failure(
-        catalog().about_field(piece.field, fail(Code::InvalidValue, "{} could not be read: {}",
-                                                catalog().field_title(piece.field), nb::repr(error.value()).c_str())));
-  }
-  return {};
-}
 
 }  // namespace ckpt::python
 

@@ -1,11 +1,9 @@
-// What the module's parts share: errors as exceptions, long jobs without the GIL, and sources in Python's memory.
+// What the module's parts share: errors as exceptions, and long jobs without the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include <atomic>
 #include <functional>
-#include <memory>
 
 #include "format/file/source.h"
 
@@ -58,32 +56,6 @@ auto without_gil(const Job& job) {
 
 // Names and paths cross as bytes would: what is not UTF-8 survives as surrogates.
 [[nodiscard]] nb::str to_python_text(std::string_view text);
-
-// The fields of a manifest in Python's hands. `providers` has, for each storage, one entry for each of its fields:
-// (address, bytes), or a function (start, memoryview) that fills the view. `owners` keeps the addresses valid.
-class PythonSource final : public Source {
- public:
-  [[nodiscard]] static std::unique_ptr<PythonSource> make(nb::handle manifest, const nb::list& providers,
-                                                          nb::handle owners);
-  ~PythonSource() override;
-
-  [[nodiscard]] std::string_view format() const override { return "memory"; }
-  [[nodiscard]] Status read(const Piece& piece, std::span<std::byte> out) const override;
-
-  // Once this is set, every read fails. It may outlive the source.
-  [[nodiscard]] const std::shared_ptr<std::atomic<bool>>& cancelled() const { return cancelled_; }
-
- private:
-  struct Provider {
-    const std::byte* address = nullptr;
-    nb::handle function;
-  };
-  using Source::Source;
-
-  std::vector<Provider> providers_;  // by field
-  nb::object owners_;
-  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
-};
 
 [[nodiscard]] std::byte* address_of(nb::handle number);
 

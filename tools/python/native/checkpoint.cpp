@@ -6,7 +6,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "format/file/pairing.h"
-#include "format/file/writer.h"
 #include "format/foreign/common/contents.h"
 #include "format/foreign/torch/adopt.h"
 #include "format/foreign/torch/adopt_again.h"
@@ -18,45 +17,40 @@
 #include "tools/convert/select.h"
 #include "tools/python/native/bridge.h"
 #include "tools/python/native/convert.h"
+#include "tools/python/native/memory.h"
+#include "tools/python/native/ranks.h"
 #include "verify/evidence.h"
 #include "verify/health.h"
-#include "verify/save.h"
 #include "verify/validate.h"
 
 namespace ckpt::python {
 namespace {
 
-std::size_t field_of(const Checkpoint& self, std::size_t storage, int kind) {
-  const Catalog& catalog = self.source->catalog();
-  return or_raise(
-      at(self.source->path(), catalog.find_field(catalog.plan().at(storage).name, static_cast<FieldKind>(kind))));
-}
-
-nb::tuple open(const Path& path, bool verify, nb::handle step) {
+nb::tuple open(const Path& path, bool verify, nb::handle step, PythonRanks* ranks) {
   const std::optional<Wanted> wanted = wanted_of(step);
   std::vector<std::string> skipped;
   const auto on_skip = [&](const Skipped& one) { skipped.push_back(one.text()); };
   Checkpoint opened{without_gil([&](const Work& work) {
-    return (verify ? open_verified : open_source)(
-        posix_file_system(), path, {.check = check_health, .work = work, .on_skip = on_skip, .wanted = wanted});
+    const OpenOptions options{.check = check_health, .work = work, .on_skip = on_skip, .wanted = wanted};
+    if (ranks != nullptr) return open_together(*ranks, posix_file_system(), path, options, verify);
+    return (verify ? open_verified : open_source)(posix_file_system(), path, options);
   })};
   return nb::make_tuple(std::move(opened), skipped);
 }
 
-void read(const Checkpoint& self, const nb::list& targets) {
-  FieldTargets fields;
-  for (const nb::handle target : targets) {
-    fields.emplace_back(field_of(self, nb::cast<std::size_t>(target[0]), nb::cast<int>(target[1])),
-                        std::span(address_of(target[2]), nb::cast<std::size_t>(target[3])));
+void read(const Checkpoint& self, const nb::list& described) {
+  std::vector<BoxTarget> targets;
+  for (const nb::handle one : described) {
+    targets.push_back({box_from(self.source->catalog(), one, self.source->path()), nb::cast<std::uint64_t>(one[4]),
+                       std::span(address_of(one[5]), nb::cast<std::size_t>(one[6]))});
   }
-  without_gil([&](const Work& work) { return read_targets(*self.source, fields, work); });
+  without_gil([&](const Work& work) { return read_boxes(*self.source, targets, work); });
 }
 
-void read_part(const Checkpoint& self, std::size_t storage, int kind, std::uint64_t start, nb::handle address,
-               std::size_t bytes) {
-  const std::size_t field = field_of(self, storage, kind);
-  const std::span<std::byte> out(address_of(address), bytes);
-  without_gil([&](const Work&) { return read_range(*self.source, field, start, out); });
+void verify_some(const Checkpoint& self, const nb::list& described) {
+  std::vector<Box> boxes;
+  for (const nb::handle one : described) boxes.push_back(box_from(self.source->catalog(), one, self.source->path()));
+  without_gil([&](const Work& work) { return verify_boxes(*self.source, boxes, work); });
 }
 
 void verify_rest(const Checkpoint& self) {
@@ -123,25 +117,31 @@ std::vector<std::string> object_names(const Checkpoint& self) {
   return names;
 }
 
+std::vector<std::string> omitted_names(const Checkpoint& self) {
+  std::vector<std::string> names;
+  for (const Omitted& omitted : self.source->catalog().manifest().omitted) {
+    std::ranges::copy(names_of(omitted), std::back_inserter(names));
+  }
+  return names;
+}
+
 std::vector<std::size_t> model_storages(const Checkpoint& self) {
   const foreign::Contents contents = foreign::contents_of(self.source->catalog());
   return origin_of(self.source->catalog().manifest()) <= Origin::tree ? contents.weights : contents.model;
 }
 
-nb::object save(const Checkpoint& self, const Path& path, bool allow_unhealthy) {
-  const std::optional<Error> unhealthy = without_gil([&](const Work& work) {
-    return save_checkpoint(posix_file_system(), path, *self.source, allow_unhealthy, work);
-  });
-  return unhealthy ? nb::object(to_python_text(unhealthy->message)) : nb::none();
-}
-
-std::string root(const Checkpoint& self) {
-  return digest_text(without_gil([&](const Work& work) { return hash_checkpoint(*self.source, {}, work); }).root);
+nb::tuple adopt_tree(const Memory& scalars) {
+  const foreign::AdoptedTree tree = or_raise(foreign::adopt_tree(posix_file_system(), source_of(scalars.held)));
+  nb::list fields;
+  for (const Field& field : tree.source->catalog().layout().fields()) {
+    fields.append(nb::make_tuple(field.storage, static_cast<int>(field.kind), tree.origins[fields.size()]));
+  }
+  return nb::make_tuple(manifest_to(tree.source->catalog().manifest()), fields);
 }
 
 std::string digest(const Checkpoint& self, std::size_t storage) {
-  const std::size_t field = field_of(self, storage, 0);
-  return digest_text(without_gil([&](const Work& work) { return field_digest(*self.source, field, work); }));
+  std::ignore = self.source->catalog().plan().at(storage);
+  return digest_text(without_gil([&](const Work& work) { return field_digest(*self.source, storage, work); }));
 }
 
 std::vector<std::string> validate(const Path& path) {
@@ -174,25 +174,20 @@ void bind_checkpoint(nb::module_& module) {
       .def("check_paired", [](const Checkpoint& self) { or_raise(check_paired(*self.source)); })
       .def("model_storages", model_storages)
       .def("object_names", object_names)
+      .def("omitted_names", omitted_names)
       .def("module", module_of)
       .def("as_torch_tree", as_torch_tree)
       .def("translated", translated)
       .def("decoded_shape", decoded_shape)
       .def("dequantized", [](const Checkpoint& self) { return derived(self, or_raise(dequantized(*self.source))); })
       .def("verify_rest", verify_rest)
+      .def("verify", verify_some)
       .def("read", read)
-      .def("read_part", read_part)
-      .def("save", save)
-      .def("root", root)
+      .def_prop_ro("identity", [](const Checkpoint& self) { return digest_text(identity_of(*self.source)); })
       .def("digest", digest);
-  module.def("open", open, nb::arg(), nb::arg(), nb::arg().none()).def("validate", validate);
-  module.def("from_memory", [](nb::handle manifest, const nb::list& providers, nb::handle owners) {
-    return Checkpoint{PythonSource::make(manifest, providers, owners)};
-  });
-  module.def("from_tree", [](nb::handle manifest, const nb::list& providers, nb::handle owners) {
-    return Checkpoint{
-        or_raise(foreign::adopt_tree(posix_file_system(), PythonSource::make(manifest, providers, owners)))};
-  });
+  module.def("open", open, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none()).def("validate", validate);
+  module.def("from_memory", [](const Memory& memory) { return Checkpoint{source_of(memory.held)}; });
+  module.def("adopt_tree", adopt_tree);
   module.attr("MODEL_KEYS") = std::vector<std::string>(kUsualKeys.begin() + 1, kUsualKeys.end());
   module.attr("MOMENTS") = nb::make_tuple(kFirstMomentKey, kSecondMomentKey);
   module.def("has_weights_shape", [](const std::string& slot) {

@@ -7,6 +7,7 @@
 
 #include "tools/python/native/bridge.h"
 #include "tools/python/native/checkpoint.h"
+#include "tools/python/native/memory.h"
 #include "tools/python/native/ranks.h"
 #include "verify/handle.h"
 
@@ -47,13 +48,12 @@ class Folder {
     });
   }
 
-  bool start(nb::handle manifest, const nb::list& providers, nb::handle owners, double stalled_seconds) {
-    std::unique_ptr<PythonSource> source = PythonSource::make(manifest, providers, owners);
+  bool start(const PythonShard& mine, double stalled_seconds) {
     return use([&](RunManager& run, const Work&) -> Result<bool> {
       if (run.busy()) return false;
       survey_.reset();
-      cancelled_ = source->cancelled();
-      return run.start(std::move(source), stalled_seconds).map([](const auto&) { return true; });
+      saving_ = mine.memory;
+      return run.start(mine.shard, stalled_seconds).map([](const auto&) { return true; });
     });
   }
 
@@ -63,7 +63,8 @@ class Folder {
 
   void cancel() {
     std::ignore = ask([&](RunManager& run) {
-      if (!run.release_within(Milliseconds(0))) *cancelled_ = true;
+      const std::shared_ptr<PythonMemory> memory = saving_.lock();
+      if (memory && !run.release_within(Milliseconds(0))) memory->cancel();
       return run.release_within(BackgroundSaver::kForever);
     });
   }
@@ -73,6 +74,10 @@ class Folder {
       CKPT_TRY(run.collect(Milliseconds(milliseconds)));
       return !run.busy();
     });
+  }
+
+  bool has_ended() {
+    return use([](RunManager& run, const Work&) { return run.busy() ? run.has_ended() : true; });
   }
 
   void log(const std::string& line) {
@@ -130,7 +135,7 @@ class Folder {
   std::mutex mutex_;
   std::vector<std::pair<std::string, bool>> events_;
   std::shared_ptr<Survey> survey_;
-  std::shared_ptr<std::atomic<bool>> cancelled_;  // of the last save
+  std::weak_ptr<PythonMemory> saving_;  // of the last save
   std::optional<RunHandle> handle_;
 };
 
@@ -154,6 +159,7 @@ void bind_run(nb::module_& module) {
       .def("released", &Folder::released)
       .def("cancel", &Folder::cancel)
       .def("collect", &Folder::collect)
+      .def("has_ended", &Folder::has_ended)
       .def("log", &Folder::log)
       .def("due", &Folder::due)
       .def("settle", &Folder::settle)

@@ -54,7 +54,7 @@ void check_as_reader(const World& world) {
     require(world.disk.contents()[kRun / kLogName] == world.promises.resumable.front().log,
             "a log that was cut stays so");
   }
-  Result<Survey> latest = find_latest(fs, kRun, {}, kOneThread);
+  Result<Survey> latest = find_latest(fs, kRun, whole_verifier({}, kOneThread));
   require(!latest || world.promises.resumable.size() > 1 || latest->chosen->marker,
           "an acknowledged step has its marker");
   require(world.promises.find(latest ? std::move(latest->chosen) : std::nullopt) != nullptr,

@@ -8,8 +8,6 @@ import time
 import ckpt
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -32,11 +30,12 @@ def refused(code, call, *arguments, **options):
 with ckpt.Run(sys.argv[1]) as run:
     model = linear()
     refused("Locked", ckpt.Run, sys.argv[1])
-    refused("Unsupported", run.save, 1, fully_shard(linear(), mesh=dist.init_device_mesh("cpu", (2,))))
-    refused("Unsupported", run.save, 1, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW))
-    refused("Unsupported", run.save, 1, linear(rank))
-    refused("Unsupported", run.save, 1 + rank, model)
+    run.save(1, linear(rank))
+    refused("ReplicaMismatch", run.wait)
+    refused("ShapeMismatch", run.save, 1, torch.nn.Linear(4, 4 + rank))
+    refused("BadUsage", run.save, 1 + rank, model)
     refused("InvalidValue", run.save, 1, model, extra=object() if rank else None)
+    run.save(1, model)
     run.save(1, model)
     run.save(1, model, extra="another state")
     refused("StepNotNewer", run.wait)

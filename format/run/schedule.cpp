@@ -120,13 +120,16 @@ class FieldPlanner {
     }
   }
 
-  // Those who hold nearly the most take turns too, or else a rank with one column more would write all.
+  // Those who hold nearly the most take turns too, or else a rank with one column more would write all. Replicas
+  // cut their box into equal runs.
   [[nodiscard]] std::pair<const Holding*, std::size_t> choose_owner(std::uint64_t piece, std::vector<Cut> cuts) const {
     const std::uint64_t most = std::ranges::max(cuts, {}, [](const Cut& cut) { return cut.range.count; }).range.count;
     std::erase_if(cuts, [most](const Cut& cut) { return cut.range.count < most - most / 8; });
     const std::uint64_t turn = (piece - catalog_.first_piece(field_)) / kTurnPieces + scattered(field_);
-    const Holding* holding = cuts[turn % cuts.size()].holding;
-    return {holding, turn / cuts.size() % holding->holders.size()};
+    const Cut& cut = cuts[turn % cuts.size()];
+    const std::size_t replicas = cut.holding->holders.size();
+    const std::uint64_t each = units_in(Size::product(cut.holding->box.size).saturated(), replicas);
+    return {cut.holding, ((cut.range.first + cut.range.count / 2) / each + scattered(field_)) % replicas};
   }
 
   void plan_piece(std::uint64_t piece, const std::vector<Cut>& cuts) {

@@ -54,8 +54,8 @@ struct Schedule {
 
 [[nodiscard]] inline unsigned planner_of(std::size_t field, const Ranks& ranks) { return field % ranks.size(); }
 
-// Collective. A piece's owner holds most of it, or nearly so; replicas take turns. Every element must be in some box:
-// a hole is MissingShard.
+// Collective. A piece's owner holds most of it, or nearly so; replicas share the writing. Every element must be in some
+// box: a hole is MissingShard.
 [[nodiscard]] Result<Schedule> make_schedule(Ranks& ranks, const Catalog& catalog, std::vector<Held> boxes);
 
 }  // namespace ckpt

@@ -20,9 +20,8 @@ def side(settings: Settings, ranks: int, library: str, work: str, *options: obje
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d"]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     each = replace(settings, threads=max(settings.threads // ranks, 1))
-    return dict(
-        json.loads(run(each, [*torchrun, SIDE, library, work, settings.scratch, *options]).stdout.splitlines()[-1])
-    )
+    lines = run(each, [*torchrun, SIDE, library, work, settings.scratch, *options]).stdout.splitlines()
+    return dict(json.loads(next(line for line in lines if line.startswith("{"))))  # DCP's process logs there too
 
 
 def _time_row(work: str, ours: float, peer: str, theirs: float, note: str = "") -> Row:

@@ -25,8 +25,8 @@ importlib.import_module("torch.distributed.checkpoint.state_dict")
 dcp: Any = importlib.import_module("torch.distributed.checkpoint")
 
 SIZES = argparse.Namespace(layers=12, heads=12, channels=768, context=1024, vocab=50257)
-WINDOW = 3  # steps, by whose end a save has ended too
-SAVES = 4
+WINDOW = 2  # steps, by whose end a save has ended too
+SAVES = 3
 
 
 def seconds_of_all(work: Callable[[], object]) -> float:
@@ -149,8 +149,11 @@ class Theirs:
 def saving(job: Job, side: Ours | Theirs, library: str) -> dict[str, float]:
     job.remove(library)
     megabytes = extra_mb(side.save)
-    job.remove(library)
-    return {"mb": megabytes, "save_s": seconds_of_all(side.save)}
+    seconds = []
+    for _ in range(SAVES):
+        job.remove(library)
+        seconds.append(seconds_of_all(side.save))
+    return {"mb": megabytes, "save_s": statistics.median(seconds)}
 
 
 def loading(side: Ours | Theirs) -> dict[str, float]:

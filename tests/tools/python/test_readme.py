@@ -2,7 +2,7 @@ import re
 
 import pytest
 from support import cli
-from support.package import python
+from support.package import TORCHRUN, python
 from support.runs import steps
 
 pytestmark = pytest.mark.frameworks
@@ -14,6 +14,23 @@ def test_the_readmes_example_runs_as_written_and_again(tmp_path):
     for _ in range(2):
         python("-c", example, cwd=tmp_path)
         assert steps(tmp_path / "runs/a") == [800, 900, 1000]
+
+
+@pytest.mark.slow
+def test_the_sharded_examples_run_as_written_and_go_on_with_other_ranks(tmp_path):
+    cli.need_module("torch")
+    page = (cli.ROOT / "docs/sharded.md").read_text()
+    loop, *others = re.findall(r"```python\n(.*?)```", page, re.S)
+    head, ending = loop.split("dist.destroy_process_group")
+    (tmp_path / "train.py").write_text(loop)
+    (tmp_path / "all.py").write_text(head + "".join(others) + "dist.destroy_process_group" + ending)
+    python(*TORCHRUN, "train.py", cwd=tmp_path)
+    assert steps(tmp_path / "runs/fsdp") == [40, 60]
+    cli.ckpt("rollback", tmp_path / "runs/fsdp", 40)
+    assert "derived anew" in python(*TORCHRUN, "--nproc-per-node", 3, "all.py", cwd=tmp_path).stderr
+    assert len((tmp_path / "runs/fsdp/log.jsonl").read_text().splitlines()) == 40 + 14  # for the 320 samples left
+    for name in ("model.ckpt", "step-100.ckpt"):
+        cli.ckpt("validate", tmp_path / name)
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 // Preloaded into the ranks of a test, it harms one rank's calls on step files, and counts what each rank moves.
 //
-//   FAULT="RANK KIND N"   kill: dies at its Nth write or sync; fail: they fail from the Nth on; flip: what it reads of
-//                         step N in large parts is damaged
+//   FAULT="RANK KIND N"   kill: dies at its Nth write or sync; hang: stops there; fail: they fail from the Nth on;
+//                         slow: they wait for the file FAULT_GATE; flip: what it reads of step N in large parts is
+//                         damaged
 //   TRAFFIC=PREFIX        each rank leaves "BYTES_READ BYTES_WRITTEN" in the file PREFIX + its rank
 #include <dlfcn.h>
 #include <unistd.h>
@@ -51,6 +52,8 @@ long step_of(int descriptor) {
 bool fails(int descriptor) {
   if (step_of(descriptor) < 0 || ++plan().calls < plan().number) return false;
   if (plan().is("kill")) raise(SIGKILL);
+  if (plan().is("hang")) raise(SIGSTOP);
+  while (plan().is("slow") && access(variable("FAULT_GATE").c_str(), F_OK) != 0) usleep(1000);
   errno = ENOSPC;
   return plan().is("fail");
 }

@@ -1,6 +1,7 @@
 """Training under mpirun: the same bytes on any number of ranks, and no half-made step when one of them fails."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -100,6 +101,28 @@ def test_a_rank_that_dies_or_fails_in_a_save_ends_the_job_and_leaves_no_marker(
         assert not list(tmp_path.glob("*.tmp"))
     train(tmp_path)
     assert_same_end(tmp_path, alone)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_rank_that_hangs_in_a_save_ends_the_job_and_leaves_no_marker(flags, tmp_path, rank):
+    train(tmp_path, *flags, "--steps", 2)
+    done = mpi(3, tmp_path, "--steps", 8, FAULT=f"{rank} hang 2", CKPT_TIMEOUT=3, code=3)
+    assert steps(tmp_path) == [2] and "has waited 3 s" in done.stderr
+
+
+def test_ranks_train_on_while_their_save_waits_for_the_disk(flags, alone, tmp_path):
+    run, gate = tmp_path / "run", tmp_path / "gate"
+    train(run, *flags, "--steps", 2)
+    command = job(3, run, "--steps", 8, FAULT="2 slow 1", FAULT_GATE=gate)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stdout if re.search(r"step +6\b", line))
+            assert steps(run) == [2]
+        finally:
+            gate.touch()
+            process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert_same_end(run, alone)
 
 
 def test_all_ranks_go_back_when_one_alone_meets_damage(flags, alone, tmp_path):

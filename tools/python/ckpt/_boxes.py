@@ -44,7 +44,9 @@ def not_boxes(key: str, what: str, way_out: str) -> Error:
 
 def check_boxes(key: str, tensor: Any) -> None:
     if is_distributed(tensor):
-        boxes_of(tensor, key)
+        for placement in tensor.placements:
+            if type(placement).__name__ not in ("Shard", "_StridedShard", "Replicate"):
+                raise not_boxes(key, f"placed as {placement!r}", "Redistribute it to Shard or Replicate first.")
     elif type(tensor).__name__ == "ShardedTensor":
         raise not_boxes(key, "a ShardedTensor", "Use DTensor, or save it with dcp.save and ckpt.dcp.Writer.")
     elif hasattr(tensor, "ds_id") or hasattr(tensor, "_is_flat_param"):
@@ -91,26 +93,25 @@ def _runs_of_axis(length: int, cuts: tuple[tuple[int, int, int], ...]) -> _Runs:
     return runs
 
 
-def _joined(runs: _Runs) -> _Runs:
+@functools.lru_cache(4096)
+def _joined_runs(length: int, cuts: tuple[tuple[int, int, int], ...]) -> _Runs:
     joined: _Runs = []
-    for run in filter(None, runs):
+    for run in filter(None, _runs_of_axis(length, cuts)):
         touches = joined and joined[-1].stop == run.start
         joined.append(range(joined.pop().start, run.stop) if touches else run)
     return joined
 
 
-def _held_runs(tensor: Any, coordinate: list[int], key: str) -> list[_Runs]:
+def _held_runs(tensor: Any, coordinate: list[int]) -> list[_Runs]:
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
     for placement, count, index in zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True):
-        if type(placement).__name__ in ("Shard", "_StridedShard"):
+        if not placement.is_replicate():
             cuts[placement.dim].append((count, index, getattr(placement, "split_factor", 1)))
-        elif not placement.is_replicate():
-            raise not_boxes(key, f"placed as {placement!r}", "Redistribute it to Shard or Replicate first.")
-    return [_joined(_runs_of_axis(length, tuple(some))) for length, some in zip(tensor.shape, cuts, strict=True)]
+    return [_joined_runs(length, tuple(some)) for length, some in zip(tensor.shape, cuts, strict=True)]
 
 
 def boxes_of(tensor: Any, key: str = "a tensor") -> list[Box]:
-    """None is empty. Their tensors are views that need no gradient."""
+    """Of a tensor that has passed check_boxes(). None is empty, and their tensors are views that need no gradient."""
     if isinstance(tensor, Box):
         return [tensor] if tensor.tensor.numel() else []
     local = local_of(tensor).detach()
@@ -118,7 +119,7 @@ def boxes_of(tensor: Any, key: str = "a tensor") -> list[Box]:
         return [Box((0,) * local.dim(), local)] if local.numel() else []
     if (coordinate := tensor.device_mesh.get_coordinate()) is None:
         return []
-    axes = _held_runs(tensor, coordinate, key)
+    axes = _held_runs(tensor, coordinate)
     sizes = [sum(map(len, runs)) for runs in axes]
     if sizes != list(local.shape) and (0 not in sizes or local.numel()):
         what = f"a DTensor whose shard is {list(local.shape)} where its placements give {sizes}"

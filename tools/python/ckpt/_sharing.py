@@ -72,7 +72,8 @@ class _Sharing:
         return Outline(self.rank, self.check_replicas, storages, omitted, optimizers, metadata, objects)  # type: ignore[arg-type]
 
     def _boxes(self, number: int, kind: int) -> list[Box]:
-        return self.boxes[number] if number in self.boxes else boxes_of(self.draft.tensors[number][kind])
+        name, tensor = self.draft.manifest.storages[number].name, self.draft.tensors[number][kind]
+        return self.boxes[number] if number in self.boxes else boxes_of(tensor, name)
 
     def divide(self, outline: Outline) -> None:
         """Finds which of this rank's tensors and values are the job's, and which are its own."""

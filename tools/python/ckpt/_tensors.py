@@ -141,7 +141,7 @@ class Draft:
             Held(storage, kind, box)
             for storage, tensors in enumerate(self.tensors)
             for kind, tensor in enumerate(tensors)
-            for box in boxes_of(tensor)
+            for box in boxes_of(tensor, self.manifest.storages[storage].name)
         ]
         return Holding(self.manifest, held)
 

@@ -55,6 +55,8 @@ def difference(
     if not found:
         return ""
     stored, tensor = found[0], weight.tensor
+    if is_distributed(tensor):
+        boxes_of(tensor, weight.names[0])  # refuses a shard that is not where its placements say
     dtype = DTYPE_NAMES.get(tensor.dtype, tensor.dtype)
     cast = cast and can_cast(stored, tensor)
     if (stored.dtype != dtype and not cast) or not (any_shape or shape_fits(stored.shape, tensor)):

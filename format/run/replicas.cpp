@@ -32,8 +32,8 @@ Failure drifted(const Catalog& catalog, std::size_t field, const std::map<Digest
   }
   Error error = catalog.about_field(
       field, fail(Code::ReplicaMismatch,
-                  "{} on {} differs from its replica on {}. Either the hardware has changed it, or the program does "
-                  "not keep its replicas alike.",
+                  "{} on {} differs from its replica on {}. The hardware has changed it, the program does not "
+                  "keep its replicas alike, or two stages of a pipeline use this name.",
                   catalog.field_title(field), ranks_text(others), ranks_text(sorted.front())));
   error.rank = std::ranges::min(others);
   return Failure(std::move(error));

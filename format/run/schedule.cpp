@@ -42,7 +42,7 @@ struct Holder {
 struct Holding {
   Box box;
   std::vector<Holder> holders;
-  bool compared = true;
+  Replicas replicas = Replicas::trusted;
 };
 
 std::map<std::size_t, std::vector<Holding>> holdings_by_field(std::string_view rest) {
@@ -52,11 +52,12 @@ std::map<std::size_t, std::vector<Holding>> holdings_by_field(std::string_view r
     Holding& holding = distinct.try_emplace({box.field, box.origin, box.size}, Holding{box}).first->second;
     const auto rank = unpack<unsigned>(rest);
     holding.holders.push_back({rank, unpack<std::size_t>(rest)});
-    holding.compared &= unpack<bool>(rest);
+    holding.replicas = std::max(holding.replicas, unpack<Replicas>(rest));
   }
   std::map<std::size_t, std::vector<Holding>> fields;
   for (auto& [key, holding] : distinct) {
     std::ranges::stable_sort(holding.holders, {}, &Holder::rank);
+    if (holding.replicas == Replicas::first) holding.holders.resize(1);
     fields[holding.box.field].push_back(std::move(holding));
   }
   return fields;
@@ -113,7 +114,7 @@ class FieldPlanner {
 
   void tell_replicas(std::size_t number) {
     const Holding& holding = holdings_[number];
-    if (!holding.compared || holding.holders.size() == 1) return;
+    if (holding.replicas != Replicas::compared || holding.holders.size() == 1) return;
     for (const Holder& holder : holding.holders) {
       pack(letters_[holder.rank], Notice::replica);
       pack(letters_[holder.rank], Schedule::Replica{holder.box, number});
@@ -143,7 +144,7 @@ class FieldPlanner {
       if (sender == holding->holders.end() || sender->rank != owner) {
         sender = holding->holders.begin() + static_cast<std::ptrdiff_t>(replica % holding->holders.size());
       }
-      parts.push_back({piece, sender->rank, owner, sender->box, range, 0, holding->compared});
+      parts.push_back({piece, sender->rank, owner, sender->box, range, 0, holding->replicas == Replicas::compared});
       if (sender->rank == owner) continue;
       for (const unsigned rank : {owner, sender->rank}) {
         traffic[rank] += range.count * dtype_width(catalog_.field(field_).dtype);
@@ -196,7 +197,7 @@ Result<Letters> letters_to_planners(const Ranks& ranks, const Catalog& catalog, 
     pack_box(letter, box);
     pack(letter, ranks.rank());
     pack(letter, index);
-    pack(letter, box.compared);
+    pack(letter, box.replicas);
   }
   return letters;
 }

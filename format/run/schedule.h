@@ -11,9 +11,16 @@
 
 namespace ckpt {
 
-// A box that this rank has in its memory. Ranks that have the very same box are replicas.
+// What a save makes of several ranks that have the very same box.
+enum class Replicas : std::uint8_t {
+  trusted,   // they share its writing
+  compared,  // the same, and if they differ the save fails
+  first,     // they may differ, and the lowest rank's is saved
+};
+
+// A box that this rank has in its memory.
 struct Held : Box {
-  bool compared = true;  // whether replicas that differ fail the save
+  Replicas replicas = Replicas::compared;
   bool operator==(const Held&) const = default;
 };
 

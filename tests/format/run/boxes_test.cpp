@@ -159,6 +159,22 @@ TEST_CASE_FIXTURE(BoxFixture, "a hole, a box outside its tensor and replicas tha
   CHECK(refusal({{whole}, {bottom}}, 0) == "ReplicaMismatch w 1");
 }
 
+TEST_CASE("the schedule is kept until some rank's boxes change") {
+  const std::shared_ptr<const Catalog> catalog =
+      Catalog::make({.plan = {{"w", Role::frozen, DType::f32, {6}}}}).value();
+  std::array<std::vector<bool>, 3> kept;
+  SimulatedRanks::run(3, [&](Ranks& ranks) {
+    Sharding sharding;
+    std::vector<Shard> shards;
+    for (const std::uint64_t last : {2, 2, 3, 3}) {
+      const std::uint64_t count = ranks.rank() == 1 ? last : 2;
+      shards.push_back(sharding.shard(ranks, catalog, {{{0, {2 * std::uint64_t{ranks.rank()}}, {count}}}}, {}).value());
+      if (shards.size() > 1) kept.at(ranks.rank()).push_back(shards.back().schedule() == shards.end()[-2].schedule());
+    }
+  });
+  for (const std::vector<bool>& one : kept) CHECK(one == std::vector{true, false, true});
+}
+
 TEST_CASE_FIXTURE(BoxFixture, "what travels goes in bounded rounds, and of rows little does") {
   constexpr std::uint64_t kRows = 2048, kColumns = 3 * 1024;
   const Sample sample({.plan = {{"w", Role::frozen, DType::c128, {kRows, kColumns}}}}, 1);

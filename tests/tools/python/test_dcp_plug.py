@@ -49,15 +49,18 @@ def save_and_load(folder):
         dcp.load({"app": app}, storage_reader=ckpt.dcp.Reader(folder / "new" / writer))
         assert differences(gathered(app.model, app.optimizer), states[writer]) == [], (writer, reader)
         assert app.optimizer.param_groups[0]["lr"] == 0.01
+    dcp.save({"model": trained("fsdp")[0].state_dict()}, storage_writer=ckpt.dcp.Writer(folder / "tied"))
     return states["fsdp"]
 
 
+@pytest.mark.slow
 def test_one_changed_argument_gives_the_file_of_one_process_which_loads_anywhere(tmp_path):
     state = on_ranks(3, save_and_load, tmp_path)[0]
     app = App(*trained("whole", tied=False))
     sharded.set_whole(app.model, app.optimizer, state)
     dcp.save({"app": app}, storage_writer=ckpt.dcp.Writer(tmp_path / "alone"))
     assert (tmp_path / "new/fsdp").read_bytes() == (tmp_path / "alone").read_bytes()
+    assert ckpt.open(tmp_path / "tied").info("table.weight").aliases == ["out.weight"]
     assert ckpt.validate(tmp_path / "new/pipeline")["integrity"] == "verified"
     model, optimizer = build("whole", tied=False, seed=1)
     ckpt.load(tmp_path / "new/fsdp", model, optimizer)
@@ -79,6 +82,17 @@ def save_in_other_ways(folder):
         other = App(*build("fsdp", seed=1))
         dcp.load({"app": other}, checkpoint_id=folder / f"async{number}", storage_reader=ckpt.dcp.Reader())
         assert differences(gathered(other.model, other.optimizer), expected) == []
+    saves = [
+        dcp.async_save({"app": app}, storage_writer=ckpt.dcp.Writer(folder / name), process_group=dist.new_group())
+        for name in ("both0", "both1")
+    ]
+    for future in saves:
+        future.result()
+    replica = App(*trained("ddp"))
+    if dist.get_rank() == 2:
+        sharded.flip_a_bit(replica.model.module.a.scale)
+    with pytest.raises(dcp.CheckpointException, match="ReplicaMismatch: rank 2 .* app.model.a.scale"):
+        dcp.save({"app": replica}, storage_writer=ckpt.dcp.Writer(folder / "drifted"))
     if dist.get_rank() != 1:
         dcp.save(
             {f"rank{dist.get_rank()}": torch.ones(2)},
@@ -93,8 +107,10 @@ def save_in_other_ways(folder):
         dcp.save({"model": model.state_dict()}, storage_writer=ckpt.dcp.Writer(folder / "fsdp1"))
 
 
+@pytest.mark.slow
 def test_it_saves_in_the_background_with_cached_plans_and_in_part_of_a_job(tmp_path):
     on_ranks(3, save_in_other_ways, tmp_path)
+    assert (tmp_path / "both0").read_bytes() == (tmp_path / "both1").read_bytes()
     assert "more" in ckpt.load(tmp_path / "async2")
     assert list(ckpt.load(tmp_path / "some")) == ["rank0", "rank2"] and list(ckpt.load(tmp_path / "one")) == ["w"]
     assert differences(ckpt.load(tmp_path / "fsdp1")["model"], sharded.whole_model().state_dict()) == []

@@ -1,7 +1,9 @@
 """Any sharding writes the file of one process, and loads what any other has written."""
 
+import contextlib
+import importlib
 import itertools
-import time
+import signal
 
 import pytest
 from support.cli import need_module
@@ -16,9 +18,9 @@ from support import sharded  # noqa: E402
 from support.jobs import on_ranks, refusal  # noqa: E402
 from support.sharded import TOPOLOGIES, build, differences, gathered, trained  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Shard  # noqa: E402
 
-SIZES = [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
 VARIANTS = {
     "untied": {"tied": False},
     "tied": {},
@@ -61,7 +63,8 @@ def save_and_load_each(folder):
     return states if dist.get_rank() == 0 else None
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", TOPOLOGIES)
 def test_every_topology_writes_the_file_of_one_process_and_loads_every_others(tmp_path, size):
     for (topology, variant), state in on_ranks(size, save_and_load_each, tmp_path)[0].items():
         path = tmp_path / f"{topology}-{variant}.ckpt"
@@ -75,15 +78,15 @@ def test_every_topology_writes_the_file_of_one_process_and_loads_every_others(tm
 def load_from_other_formats(folder):
     state = gathered(*trained("fsdp", tied=False))
     model, optimizer = trained("fsdp", tied=False)
-    from torch.distributed.checkpoint.state_dict import get_state_dict
-
-    dcp.save(
-        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / "dcp"
-    )
+    for name, flat in (("nested", False), ("flat", True)):
+        parts = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flat))
+        dcp.save(dict(zip(("model", "optimizer"), parts, strict=True)), checkpoint_id=folder / name)
     for topology in ("fsdp", "tp", "pipeline", "strided"):
-        model, optimizer = build(topology, tied=False, seed=1)
-        ckpt.load(folder / "dcp", model, optimizer)
-        assert differences(gathered(model, optimizer), state) == [], topology
+        for name in ("nested", "flat"):
+            model, optimizer = build(topology, tied=False, seed=1, weight_decay=0.5)
+            ckpt.load(folder / name, model, optimizer)
+            assert differences(gathered(model, optimizer), state) == [], topology
+            assert optimizer.param_groups[0]["weight_decay"] == 0.1
         model, _ = build(topology, tied=False, seed=1)
         ckpt.load(folder / "weights.safetensors", model)
         assert differences(gathered(model), torch.load(folder / "weights.pt")) == [], topology
@@ -93,6 +96,7 @@ def load_from_other_formats(folder):
     assert differences(gathered(model), narrow) == []
 
 
+@pytest.mark.slow
 def test_a_sharded_model_loads_straight_from_safetensors_and_dcp(tmp_path):
     weights = sharded.whole_model(tied=False, seed=7).state_dict()
     need_module("safetensors.torch").save_file(weights, tmp_path / "weights.safetensors")
@@ -162,6 +166,7 @@ def load_damaged(folder):
     return outcomes
 
 
+@pytest.mark.slow
 def test_a_damaged_piece_or_one_ranks_mismatch_changes_no_tensor_on_any_rank(tmp_path):
     ckpt.save(tmp_path / "intact", *trained("whole", tied=False))
     intact = (tmp_path / "intact").read_bytes()
@@ -198,6 +203,7 @@ def save_drifted(folder):
     return outcomes
 
 
+@pytest.mark.slow
 def test_one_flipped_bit_in_one_replica_fails_the_save_by_name(tmp_path):
     first, *others = on_ranks(4, save_drifted, tmp_path)
     fields = {"data": "data", "exp_avg": "first-moment", "exp_avg_sq": "second-moment"}
@@ -277,27 +283,103 @@ def test_a_sharded_base_that_is_left_out_is_known_by_the_digest_of_the_whole(tmp
 
 def save_on_some_ranks(folder):
     rank, model = dist.get_rank(), sharded.shard(sharded.whole_model(), "ddp")
+    ckpt.save(folder / "all.ckpt", model)
+    if rank == 1:
+        sharded.flip_a_bit(model.module.a.scale)
+    assert refusal(ckpt.save, folder / "all.ckpt", model).code == "ReplicaMismatch"
     if rank == 0:
         ckpt.save(folder / "ddp.ckpt", model)
         ckpt.save(folder / "inner.ckpt", model.module)
         ckpt.load(folder / "ddp.ckpt", model)
-    ckpt.save(folder / "same.ckpt", sharded.whole_model())
+    (folder / str(rank)).mkdir()
+    dist.barrier()
+    with contextlib.chdir(folder / str(rank)):  # one path, and a disk for each
+        ckpt.save("/proc/self/cwd/own.ckpt", nn.Sequential(sharded.whole_model()))
+
+
+def test_replicas_are_compared_if_all_save_them_and_one_rank_still_saves_alone(tmp_path):
+    on_ranks(2, save_on_some_ranks, tmp_path)
+    assert len({(tmp_path / f"{name}.ckpt").read_bytes() for name in ("ddp", "inner", "all")}) == 1
+    assert (tmp_path / "0/own.ckpt").read_bytes() == (tmp_path / "1/own.ckpt").read_bytes()
+
+
+def save_stages(folder):
+    rank, meeting = dist.get_rank(), importlib.import_module("ckpt._meeting")
     stage = sharded.shard(sharded.whole_model(tied=False), "pipeline")
+    ckpt.save(folder / "dicts.ckpt", {"model": stage.state_dict()})
+    other = sharded.shard(sharded.whole_model(tied=False, seed=1), "pipeline")
+    ckpt.load(folder / "dicts.ckpt", {"model": other.state_dict()})
+    assert differences(other.state_dict(), stage.state_dict()) == []
+    renumbered = nn.Sequential(nn.Linear(2, 2))
+    nn.init.constant_(renumbered[0].bias, rank)
+    assert "two stages of a pipeline" in refusal(ckpt.save, folder / "none.ckpt", renumbered).message
+
+    meeting._PLAIN_SECONDS = 0.3
+    ckpt.save(folder / f"stage{rank}.ckpt", stage)
+    dist.barrier()
     ckpt.save(folder / "stages.ckpt", stage)
     ckpt.save(folder / f"stage{rank}.ckpt", stage)
-    late = sharded.shard(sharded.whole_model(tied=False), "pipeline")
+    late = stage[:1]
     if rank == 0:
-        return ckpt.save(folder / "late.ckpt", late)
-    while not (folder / "late.ckpt").exists():
-        time.sleep(0.05)
-    assert "dist.barrier()" in refusal(ckpt.save, folder / "late.ckpt", late).message
+        ckpt.save(folder / "late.ckpt", late)
+        assert "has these names and more" in refusal(ckpt.save, folder / "stage0.ckpt", late).message
+    dist.barrier()
+    if rank == 1:
+        assert "dist.barrier()" in refusal(ckpt.save, folder / "late.ckpt", late).message
+    dist.barrier()
+    ckpt.save(folder / "late.ckpt", late)
 
 
-def test_a_whole_model_is_still_saved_by_one_rank_and_a_late_stage_is_told(tmp_path):
-    on_ranks(2, save_on_some_ranks, tmp_path)
-    assert len({(tmp_path / f"{name}.ckpt").read_bytes() for name in ("ddp", "inner", "same")}) == 1
-    names = [set(ckpt.open(tmp_path / f"{name}.ckpt")) for name in ("stage0", "stage1", "stages")]
-    assert names[0].isdisjoint(names[1]) and names[0] | names[1] == names[2]
+@pytest.mark.slow
+def test_no_stage_of_a_pipeline_is_lost_without_a_word(tmp_path):
+    on_ranks(2, save_stages, tmp_path)
+    names = [set(ckpt.open(tmp_path / f"{name}.ckpt")) for name in ("stage0", "stage1", "stages", "dicts", "late")]
+    assert names[0].isdisjoint(names[1]) and names[0] | names[1] == names[2] == names[3]
+    assert {"table.weight", "b.scale"} <= names[4]
+
+
+def save_stages_that_differ(folder):
+    rank = dist.get_rank()
+
+    def make():
+        stage = sharded.shard(sharded.whole_model(tied=False), "pipeline")
+        optimizer = sharded.optimizer_of(stage, "pipeline")
+        optimizer.param_groups[0]["lr"] /= 1 + rank
+        return stage, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 5)
+
+    for _ in range(2):
+        stage, optimizer, scheduler = make()
+        with ckpt.Run(folder / "run") as run:
+            run.save(run.resume(stage, optimizer, scheduler=scheduler) + 1, stage, optimizer, scheduler=scheduler)
+    ckpt.save(folder / "adapter.ckpt", stage.requires_grad_(rank == 1), frozen=False)
+    model, optimizer = trained("zero")
+    model.module.a.requires_grad_(False)
+    ckpt.save(folder / "zero.ckpt", model, optimizer, frozen=False)
+
+
+def test_stages_may_differ_in_their_groups_and_in_what_they_train(tmp_path):
+    on_ranks(2, save_stages_that_differ, tmp_path)
+    assert set(ckpt.open(tmp_path / "adapter.ckpt")) >= {"b.scale"} and ckpt.validate(tmp_path / "zero.ckpt")["ok"]
+    model = sharded.whole_model(tied=False)
+    parts = [[model.table.weight, model.a.scale], [model.b.scale], [model.a.wide.bias, model.b.wide.bias]]
+    optimizer = torch.optim.AdamW([{"params": part} for part in parts])
+    with pytest.warns(ckpt.PartialLoadWarning) as caught:
+        ckpt.load(tmp_path / "run", model, optimizer, strict=False)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.01, 0.005, 0.01] and not caught[0].message.reshaped
+
+
+def interrupt_a_save(folder):
+    model, _ = sharded.build("fsdp")
+    ckpt.save(folder / "a.ckpt", model)
+    hook = model.register_state_dict_pre_hook(lambda *_: dist.get_rank() and signal.raise_signal(signal.SIGINT))
+    with hook, pytest.raises(KeyboardInterrupt if dist.get_rank() else ckpt.Error):
+        ckpt.save(folder / "b.ckpt", model)
+    ckpt.save(folder / "rescued.ckpt", model)
+
+
+def test_ctrl_c_on_one_rank_fails_the_save_on_all_and_the_next_one_works(tmp_path):
+    on_ranks(2, interrupt_a_save, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.ckpt", "rescued.ckpt"]
 
 
 def tiny_experts(seed):
@@ -308,6 +390,11 @@ def tiny_experts(seed):
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
 
 
+def with_lora():
+    peft = need_module("peft")
+    return peft.get_peft_model(tiny_experts(0), peft.LoraConfig(r=1, target_modules=["q_proj"]))
+
+
 def load_experts(folder):
     from torch.distributed.fsdp import fully_shard
 
@@ -316,13 +403,16 @@ def load_experts(folder):
         model = fully_shard(tiny_experts(1), mesh=sharded.mesh_of(2), shard_placement_fn=place)
         ckpt.load(folder / "published", model)
         ckpt.save(folder / f"sharded{axis}.ckpt", model)
+    ckpt.save(folder / "sharded-lora.ckpt", fully_shard(with_lora(), mesh=sharded.mesh_of(2)), frozen=False)
 
 
 @pytest.mark.slow
-def test_a_model_of_transformers_loads_its_published_experts_into_shards(tmp_path):
+def test_a_model_of_transformers_loads_its_published_experts_into_shards_and_saves_as_in_one_process(tmp_path):
     model = tiny_experts(0)
     ckpt.save(tmp_path / "alone.ckpt", model)
     model.save_pretrained(tmp_path / "published")
     on_ranks(2, load_experts, tmp_path)
+    ckpt.save(tmp_path / "lora.ckpt", with_lora(), frozen=False)
+    assert (tmp_path / "sharded-lora.ckpt").read_bytes() == (tmp_path / "lora.ckpt").read_bytes()
     for axis in (0, 1):
         assert (tmp_path / f"sharded{axis}.ckpt").read_bytes() == (tmp_path / "alone.ckpt").read_bytes()

@@ -1,9 +1,11 @@
 """A Run of several ranks: kills, ranks that hang or stray, what is a rank's own, and another number of ranks."""
 
+import importlib
 import os
 import random
 import signal
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -13,7 +15,7 @@ from support.package import ckpt
 from support.runs import assert_same_end, steps
 
 torch = cli.need_module("torch")
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow]
 
 import torch.distributed as dist  # noqa: E402
 from support import sharded  # noqa: E402
@@ -21,6 +23,7 @@ from support.jobs import on_ranks, refusal  # noqa: E402
 from support.sharded import differences, gathered  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
+from torch.distributed.tensor import DTensor, Replicate, Shard  # noqa: E402
 from torch.utils import data  # noqa: E402
 
 ROWS = 103
@@ -149,7 +152,7 @@ def save_on_rank_0(folder):
 def test_a_save_on_rank_0_alone_raises_with_the_reason(tmp_path):
     first, second = on_ranks(2, save_on_rank_0, tmp_path, environment={"CKPT_TIMEOUT": "3"})
     assert all("`if rank == 0`" in message for message in first + second)
-    assert "1 of the 2 ranks have called ckpt.save" in first[0] and "in run.save for step 4" in first[2]
+    assert "rank 0 has called ckpt.save, and not all others did" in first[0] and "in run.save for step 4" in first[2]
     assert first[1] == second[0] and "rank 0 has called run.save for step 1, but rank 1 has called run.due" in first[1]
     assert steps(tmp_path / "run") == [3] and not (tmp_path / "a.ckpt").exists()
 
@@ -264,6 +267,46 @@ def test_on_other_ranks_the_state_is_exact_and_the_loader_gives_just_what_is_uns
     whole = data.DistributedSampler(range(ROWS), 1, 0, seed=3)
     whole.set_epoch(1)
     assert sorted(epochs[1]) == sorted(list(whole)[: len(epochs[1])])
+
+
+def save_shards_that_differ(folder):
+    part = sharded.mesh_of(2, 2)["inner"]
+    average = Average(nn.Identity())
+    average.shadow["w"] = DTensor.from_local(torch.full((2**20,), dist.get_rank() // 2), part, [Shard(0)])
+    with ckpt.Run(folder) as run:
+        run.save(1, with_norm(), average=average)
+        run.log(1, norm=DTensor.from_local(torch.tensor(2.0), part, [Replicate()]))
+        if dist.get_rank() == 0:
+            assert "full_tensor()" in refusal(run.log, 1, all=average.shadow["w"]).message
+
+
+def test_replicas_that_may_differ_are_not_mixed_and_a_replicated_dtensor_is_logged(tmp_path):
+    on_ranks(4, save_shards_that_differ, tmp_path)
+    assert not ckpt.open(tmp_path)["objects.average.w"].any()
+    assert (tmp_path / "log.jsonl").read_text() == '{"step":1,"norm":2.0}\n'
+
+
+def go_on_in_the_same_store(folder):
+    """As after a restart by torchrun, whose store outlives its workers."""
+    meeting, stage = (
+        importlib.import_module("ckpt._meeting"),
+        sharded.shard(sharded.whole_model(tied=False), "pipeline"),
+    )
+    if dist.get_rank() == 0:  # and was killed as it waited
+        meeting._announce(meeting.SAVE, folder / "a.ckpt", "its names")
+    for attempt in range(3):
+        meeting._forget()
+        dist.barrier()
+        time.sleep(0.3 * (dist.get_rank() != attempt % 2))
+        ckpt.save(folder / "a.ckpt", stage)
+        time.sleep(0.3 * (dist.get_rank() != attempt % 2))
+        with ckpt.Run(folder / "run") as run:
+            run.save(run.resume(stage) + 1, stage)
+
+
+def test_what_dead_workers_have_left_in_the_store_misleads_nobody(tmp_path):
+    on_ranks(2, go_on_in_the_same_store, tmp_path)
+    assert steps(tmp_path / "run") == [1, 2, 3] and {"a.scale", "b.scale"} <= set(ckpt.open(tmp_path / "a.ckpt"))
 
 
 class Tally:

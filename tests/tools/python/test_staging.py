@@ -35,3 +35,8 @@ def test_a_device_is_copied_from_and_to_in_large_stages(tmp_path, monkeypatch, d
         one.zero_()
     ckpt.load(tmp_path / "device.ckpt", live)
     assert len(stages) == 12 and all(torch.equal(live[name].cpu(), state[name]) for name in state)
+
+
+def test_a_device_without_streams_needs_none(tmp_path):
+    ckpt.save(tmp_path / "a.ckpt", {"w": torch.ones(3)})
+    assert ckpt.load(tmp_path / "a.ckpt", device="meta")["w"].is_meta

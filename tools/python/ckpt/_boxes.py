@@ -58,13 +58,8 @@ def is_whole(tensor: Any) -> bool:
     return not is_distributed(tensor) or all(placement.is_replicate() for placement in tensor.placements)
 
 
-def is_first_replica(tensor: Any) -> bool:
-    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
-    return not any(index for placement, index in places if placement.is_replicate())
-
-
 def memory_of(tensor: Any) -> Hashable:
-    """Equal for DTensors that are the very same values. An empty shard has no address, but still has a storage."""
+    """Equal for tensors that are the very same values. An empty shard has no address, but still has a storage."""
     local = local_of(tensor)
     return local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
 

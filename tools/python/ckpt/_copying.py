@@ -22,12 +22,13 @@ STAGE_BYTES = 16 << 20
 
 
 def is_on_device(tensor: Tensor) -> bool:
-    return not tensor.is_cpu
+    """One that has streams, unlike the meta device."""
+    return not tensor.is_cpu and hasattr(getattr(torch, tensor.device.type, None), "Stream")
 
 
 def _in_place(tensor: Tensor, dtype: torch.dtype) -> bool:
     lazy = tensor.is_conj() or tensor.is_neg()
-    return not is_on_device(tensor) and tensor.dtype == dtype and tensor.is_contiguous() and not lazy
+    return tensor.is_cpu and not (lazy or is_on_device(tensor)) and tensor.dtype == dtype and tensor.is_contiguous()
 
 
 def _views(tensor: Tensor, begin: int, end: int) -> Iterator[Tensor]:
@@ -61,9 +62,12 @@ def _side_stream(device: torch.device) -> Any:
         return module.Stream()
 
 
-def _on_side_stream(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    context: contextlib.AbstractContextManager[None] = torch.get_device_module(device).stream(_side_stream(device))
-    return context
+@contextlib.contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """A new thread is on device 0, where leaving a stream's context would make every rank a context of its own."""
+    module = torch.get_device_module(device)
+    with module.device(device), module.stream(_side_stream(device)):
+        yield
 
 
 def _pinned(count: int, dtype: torch.dtype) -> Tensor:
@@ -81,7 +85,7 @@ def _stage(tensor: Tensor, dtype: torch.dtype, start: int, size: int) -> Tensor:
         flat = _pinned(size // dtype.itemsize, dtype)
         for view, part in _pairs(tensor, start // dtype.itemsize, flat):
             part.copy_(view, non_blocking=True)
-    _side_stream(tensor.device).synchronize()
+        _side_stream(tensor.device).synchronize()
     return flat
 
 

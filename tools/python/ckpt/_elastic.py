@@ -91,9 +91,9 @@ class Elastic:
         source = self.loading.source
         own = {name for rank in source.ranks for key in (OWN_TENSORS, OWN_MODULE_STATE) for name in rank.get(key, ())}
         own -= {one for name in generators for one in references(self.trees(name))}
-        why = f"it was saved by {len(source.ranks)} ranks and goes on with {source.peers.size}."
+        why = f"the number of ranks was {len(source.ranks)}, and is {source.peers.size}."
         why += f" These generators are derived anew: {', '.join(self.derived)}."
         if names := sorted(name.removeprefix("objects.") for name in own):
             some = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
             why += f" The ranks differed in {some}, for which all get the first rank's values."
-        warnings.warn(printable(f"{source.checkpoint.path}: {why}"), CheckpointWarning, stacklevel=2)
+        warnings.warn(printable(f"{source.checkpoint.path}: {why}"), CheckpointWarning, stacklevel=6)

@@ -1,6 +1,7 @@
 """Saving and loading one file."""
 
 import contextlib
+import glob
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
@@ -17,7 +18,7 @@ from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import Path, open_checkpoint
 from ckpt._held import held_by, within
 from ckpt._loading import Load
-from ckpt._meeting import is_in_a_job, is_sharded, ranks_for
+from ckpt._meeting import LOAD, SAVE, is_whole_here, ranks_for
 from ckpt._meta import Materialised, mesh_device
 from ckpt._model import ModelView, match_names, view_model
 from ckpt._module_load import ModuleLoad
@@ -27,7 +28,8 @@ from ckpt._ranks import Ranks
 from ckpt._saving import draft_model, draft_tree
 from ckpt._sharing import shard_of
 from ckpt._stored import Stored
-from ckpt._without_module import bind_dict, saved_value, state_dict_of, tensors_by_path
+from ckpt._tensors import Draft
+from ckpt._without_module import bind_dict, saved_value, state_dict_of, stored_by_path, tensors_by_path
 
 Device = torch.device | str | None
 
@@ -60,6 +62,25 @@ def _optimizers_left_out(model: nn.Module, optimizer: Optimizers) -> list[str]:
     ]
 
 
+def _is_part_of(path: Path, model: Any, choice: Choice) -> bool:
+    """Whether the checkpoint has all of the model's names and more, as it has for a pipeline's stage.
+
+    It only glances at the checkpoint, and of a run at the last file, so that no rank is kept from the others.
+    """
+    steps = glob.glob(os.path.join(glob.escape(os.fsdecode(path)), "step_*.ckpt"))
+    try:
+        checkpoint = _native.open(max(steps, default=path), False, None, None)[0]
+        if isinstance(model, nn.Module):
+            view = view_model(model)
+            live, stored = list(view.keys), list(choice.module(Stored(checkpoint), view).entries)
+        else:
+            source = Stored(checkpoint.with_state_dicts() if checkpoint.origin == "tree" else checkpoint)
+            live, stored = list(tensors_by_path(model)), list(stored_by_path(source))
+    except Error:
+        return False
+    return 0 < len(match_names(live, stored)) == len(live) < len(stored)
+
+
 def save(
     path: Path,
     model: Any,
@@ -81,13 +102,22 @@ def save(
     """
     _check_arguments(path, [model] if model is None else model, optimizer)
     is_module = isinstance(model, nn.Module)
-    ranks = ranks_for("ckpt.save", path, model, sharded=is_sharded(model, optimizer), may_be_a_stage=is_module)
-    if is_module:
-        draft = ranks.agree(lambda: draft_model(model, optimizer, {"extra": extra}, frozen=frozen))
-    else:
-        draft = ranks.agree(lambda: draft_tree(model, extra))
-    shard = shard_of(ranks, draft, check_replicas=bool(check_replicas))
-    if unhealthy := ranks.native.save(shard, path, bool(allow_unhealthy)):
+
+    def make_draft() -> Draft:
+        return draft_model(model, optimizer, {"extra": extra}, frozen=frozen) if is_module else draft_tree(model, extra)
+
+    def write(ranks: Ranks) -> str | None:
+        shard = shard_of(ranks, ranks.agree(make_draft), check_replicas=bool(check_replicas))
+        return ranks.native.save(shard, path, bool(allow_unhealthy))
+
+    with ranks_for(SAVE, path, model, optimizer, partial(_is_part_of, path, model, Choice())) as ranks:
+        try:
+            unhealthy = write(ranks)
+        except Error as error:
+            if ranks.size == 1 or error.code != "UnfitFileSystem" or not is_whole_here(model, optimizer):
+                raise
+            unhealthy = write(Ranks())  # each machine's replicas keep a copy on its own disk
+    if unhealthy:
         _warn(path, unhealthy)
     if is_module and (left_out := _optimizers_left_out(model, optimizer)):
         _warn(path, f"the state of {printable(', '.join(left_out))} is not in it. Give it as the optimizer.")
@@ -167,33 +197,6 @@ def _plan_module(
     return loading, extra
 
 
-def _is_part_of(checkpoint: _native.Checkpoint, model: nn.Module, choice: Choice) -> bool:
-    """Whether the checkpoint has all of the model's names and more, as it has for a pipeline's stage."""
-    view = view_model(model)
-    try:
-        stored = choice.module(Stored(checkpoint), view).entries
-    except Error:
-        return False
-    return len(match_names(view.keys, stored)) == len(view.keys) < len(stored)
-
-
-def _open(
-    path: Path, model: Any, optimizer: Optimizers, choice: Choice, step: WantedStep, *, verify: bool
-) -> tuple[Ranks, _native.Checkpoint]:
-    """With the ranks that load it together."""
-    sharded = is_sharded(model, optimizer)
-    if is_in_a_job() and not sharded and isinstance(model, nn.Module):
-        # Finding a folder's step verifies it anyway, so that is done once.
-        is_file = os.path.isfile(path)
-        alone = open_checkpoint(path, verify=verify and not is_file, step=step)
-        ranks = ranks_for("ckpt.load", path, model, sharded=False, may_be_a_stage=_is_part_of(alone, model, choice))
-        if ranks.size == 1 and not is_file:
-            return ranks, alone
-    else:
-        ranks = ranks_for("ckpt.load", path, model, sharded=sharded, may_be_a_stage=False)
-    return ranks, open_checkpoint(path, verify=verify, step=step, ranks=ranks.native)
-
-
 def _check_options(model: Any, optimizer: Optimizers, choice: Choice, *, cast: bool, tree: bool) -> None:
     if not all(isinstance(text, str) for text in (choice.prefix, choice.object, *choice.skip)):
         raise Error("BadUsage", "prefix= and object= are strings, and skip= is a list of them.")
@@ -240,14 +243,15 @@ def load(
     _check_arguments(path, model, optimizer)
     choice = Choice(prefix or "", object or "", (skip,) if isinstance(skip, str) else tuple(skip or ()))
     _check_options(model, optimizer, choice, cast=cast, tree=tree)
-    ranks, checkpoint = _open(path, model, optimizer, choice, step, verify=not one_pass)
-    if one_pass:
-        ranks.agree(lambda: None if ranks.rank else checkpoint.verify_rest())
-    if tree:
-        source = Stored(checkpoint.dequantized().as_torch_tree())
-        source.unpacker.device = device or "cpu"
-        return source.unpacker.unpack(source.metadata["torch"], lenient=True)
-    with contextlib.ExitStack() as undo:
+    is_part = partial(_is_part_of, path, model, choice) if model is not None else bool
+    with ranks_for(LOAD, path, model, optimizer, is_part) as ranks, contextlib.ExitStack() as undo:
+        checkpoint = open_checkpoint(path, verify=not one_pass, step=step, ranks=ranks.native)
+        if one_pass:
+            ranks.agree(lambda: None if ranks.rank else checkpoint.verify_rest())
+        if tree:
+            source = Stored(checkpoint.dequantized().as_torch_tree())
+            source.unpacker.device = device or "cpu"
+            return source.unpacker.unpack(source.metadata["torch"], lenient=True)
         if optimizer is None and (model is None or isinstance(model, MutableMapping)):
             peers = consult(ranks, checkpoint, lambda: tensors_by_path(dict(model or {})))
             plan = partial(_plan_values, checkpoint, model, choice, peers, strict=strict, device=device)

@@ -1,22 +1,24 @@
 """Which ranks take part in a call.
 
-A Run is always the whole job's. So is a ckpt.save or ckpt.load of state that is visibly sharded. A plain module is
-harder: it may be a pipeline's stage, or a whole model that one rank saves by itself. So its rank looks in the job's
-store whether all others come to the same file with other names, and the first time it waits a little for them.
+A Run is always the whole job's. So is a ckpt.save or ckpt.load of state that is visibly sharded. Plain tensors are
+harder: they may be a pipeline's stage, or a whole model that one rank saves by itself. So their rank looks in the job's
+store whether all others come to the same file, and the first time it waits a little for them.
 """
 
 import atexit
 import collections
+import contextlib
 import gc
 import hashlib
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from ckpt._boxes import is_distributed
 from ckpt._errors import Error
@@ -24,11 +26,14 @@ from ckpt._file import Path
 from ckpt._model import class_of
 from ckpt._optimizer import Optimizers, by_name, unwrapped
 from ckpt._ranks import Ranks
+from ckpt._tensors import identity
 from ckpt._transport import all_come, place_in_job, store_for, wait_until
-from ckpt._tree import MAX_DEPTH
+from ckpt._tree import MAX_DEPTH, child_key
 from ckpt._zero import is_zero
 
+SAVE, LOAD = "ckpt.save", "ckpt.load"
 _PLAIN_SECONDS = 5
+_SHORT_SECONDS = 1  # for replicas, which keep in step; and again, while ranks save other names elsewhere
 _STAGE_SECONDS = 60  # for a module that torch.distributed.pipelining is seen to hold
 
 
@@ -38,12 +43,15 @@ class _Job:
 
     world: weakref.ref[Any]
     ranks: Ranks | None = None  # for ckpt.save and ckpt.load
-    counts: collections.Counter[str] = field(default_factory=collections.Counter)  # of what has taken place
-    stages: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
-    alone: weakref.WeakKeyDictionary[nn.Module, set[str]] = field(default_factory=weakref.WeakKeyDictionary)  # in calls
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)  # of this rank's calls, by file
+    # The rest is by the digest of a state's names.
+    stages: set[str] = field(default_factory=set)  # that the ranks have saved together
+    patience: dict[str, int] = field(default_factory=dict)
+    alone: set[tuple[str, str]] = field(default_factory=set)  # with a call, to which not all have come
 
 
 _jobs: list[_Job] = []
+_busy = threading.Lock()  # held by the one call that may use the job's ranks
 
 
 @atexit.register
@@ -60,37 +68,56 @@ def _job() -> _Job:
     return _jobs[0]
 
 
-def _assemble(kind: str, call: str) -> str:
-    """Waits for all ranks, and returns a topic that is new."""
-    topic = f"{kind}/{_job().counts[kind]}"
-    all_come(topic, dist.get_world_size(), call)
-    _job().counts[kind] += 1
-    return topic
-
-
 def ranks_for_a_run() -> Ranks:
     rank, size = place_in_job()
-    return Ranks(rank, size, _assemble("run", "ckpt.Run"), "ckpt.Run") if size > 1 else Ranks()
+    return Ranks(rank, size, all_come("run", "ckpt.Run")[0], "ckpt.Run") if size > 1 else Ranks()
 
 
 def _all_ranks(call: str) -> Ranks:
-    job, topic = _job(), _assemble("call", call)
-    if job.ranks is None or not job.ranks.connected:
-        job.ranks = Ranks(*place_in_job(), topic, call)
-    job.ranks.meet(call)
+    job = _job()
+    token, renew = all_come("call", call, job.ranks is None or not job.ranks.connected)
+    if renew or job.ranks is None:
+        job.ranks = Ranks(*place_in_job(), token, call)
     return job.ranks
 
 
-def _patience(model: nn.Module) -> int:
-    """How long to wait for other stages, by what holds the module."""
+def _tensors_in(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, nn.Module):
+        yield from (*value.named_parameters(path), *value.named_buffers(path))
+    elif isinstance(value, Mapping | list | tuple) and depth < MAX_DEPTH:
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors_in(part, child_key(path, key), depth + 1)
+
+
+def has_dtensor(value: object) -> bool:
+    return any(is_distributed(tensor) for _, tensor in _tensors_in(value))
+
+
+def _is_sharded(model: object, optimizer: Optimizers) -> bool:
+    """Whether this rank can see that it has only a part. After a forward pass, FSDP may show whole weights."""
+    optimizers = list(map(unwrapped, by_name(optimizer).values()))
+    if any(map(is_zero, optimizers)) or has_dtensor(
+        [model, *(getattr(one, "param_groups", None) for one in optimizers)]
+    ):
+        return True
+    return isinstance(model, nn.Module) and any(class_of(module) is not type(module) for module in model.modules())
+
+
+def _patience(model: object) -> int:
+    """How long to wait for other stages, by what else holds these tensors."""
+    ours = {identity(tensor) for _, tensor in _tensors_in(model)}
+    seconds = _PLAIN_SECONDS
     for holder in gc.get_objects():
         if issubclass(type(holder), nn.parallel.DistributedDataParallel):
             group = vars(holder).get("process_group")
-            if group and group.size() == dist.get_world_size() and any(one is model for one in holder.modules()):
-                return 0
-        elif type(holder).__name__.endswith("PipelineStage") and vars(holder).get("submod") is model:
-            return _STAGE_SECONDS
-    return _PLAIN_SECONDS
+            if group and group.size() == dist.get_world_size() and ours & set(map(identity, holder.parameters())):
+                return _SHORT_SECONDS
+        elif type(holder).__name__.endswith("PipelineStage"):
+            theirs = _tensors_in(getattr(holder, "__dict__", {}).get("submod"))
+            seconds = _STAGE_SECONDS if any(identity(tensor) in ours for _, tensor in theirs) else seconds
+    return seconds
 
 
 def _digest(texts: Iterable[str]) -> str:
@@ -102,74 +129,96 @@ def _announce(call: str, path: Path, names: str) -> Any:
     topic, size = _digest([call, os.path.abspath(path)]), dist.get_world_size()
     _job().counts[topic] += 1
     store = store_for(f"{topic}/{_job().counts[topic]}")
+    if store.add(f"rank {dist.get_rank()}", 1) > 1:  # the store has outlived a process of this rank
+        return store
     store.add(names, 1)
     if store.add("came", 1) >= size:
-        store.compare_set("verdict", "", f"all {names}" if store.add(names, 0) >= size else "stages")
+        store.compare_set("verdict", "", "replicas" if store.add(names, 0) >= size else "stages")
     return store
 
 
-def _other_stages_come(call: str, path: Path, model: nn.Module) -> bool:
-    alone = _job().alone.setdefault(model, set())
-    if call in alone or not (seconds := _patience(model)):
-        alone.add(call)
-        return False
-    names = _digest(name for name, _ in (*model.named_parameters(), *model.named_buffers()))
+def _ranks_save_other_names(call: str, names: str) -> bool:
+    """Whether, as far as is known by now, two ranks have made the call with different names."""
+    store, rank = store_for(f"callers/{call}"), str(dist.get_rank())
+    first_rank, first_names = store.compare_set("first", "", f"{rank} {names}").decode().split()
+    return bool(store.add("others", int(first_rank != rank and first_names != names)))
+
+
+def _verdict(call: str, path: Path, model: object, names: str) -> str:
+    """Who has come: "stages", "replicas", or else "some NAMES", with the names of the first to give up waiting."""
+    job = _job()
+    if names not in job.patience:
+        job.patience[names] = _patience(model)
+    seconds = job.patience[names]
     try:
+        varied = _ranks_save_other_names(call, names)
+        if names in job.stages:
+            seconds = _STAGE_SECONDS
+        elif (call, names) in job.alone:
+            seconds = _SHORT_SECONDS if varied else 0
         store = _announce(call, path, names)
         wait_until(lambda: store.check(["verdict"]), seconds)
-        verdict = store.compare_set("verdict", "", f"some {names}").decode()
+        return str(store.compare_set("verdict", "", f"some {names}").decode())
     except RuntimeError:  # the job has failed, and this may be the save that rescues its work
+        return f"some {names}"
+
+
+def _all_others_come(call: str, path: Path, model: object, names: str, is_part_of_file: Callable[[], bool]) -> bool:
+    if call == LOAD and not is_part_of_file():
         return False
-    if verdict == "stages":
-        return True
-    if call == "ckpt.save" and not verdict.endswith(names):
-        why = f"another rank has saved other names to this file, after waiting {seconds} s for this one."
-        way_out = "If they are stages of a pipeline, the file is incomplete: call dist.barrier() before ckpt.save."
-        raise Error("BadUsage", f"{why} {way_out}", path=os.fsdecode(path), rank=dist.get_rank())
-    alone.add(call)
-    return False
-
-
-def is_in_a_job() -> bool:
-    return place_in_job()[1] > 1
-
-
-def has_dtensor(value: object, depth: int = 0) -> bool:
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return is_distributed(value) or (depth < MAX_DEPTH and any(has_dtensor(part, depth + 1) for part in parts))
-
-
-def is_sharded(model: object, optimizer: Optimizers) -> bool:
-    """Whether this rank can see that it has only a part. After a forward pass, FSDP may show whole weights."""
-    if not is_in_a_job():
-        return False
-    optimizers = list(map(unwrapped, by_name(optimizer).values()))
-    if any(map(is_zero, optimizers)) or has_dtensor([getattr(one, "param_groups", None) for one in optimizers]):
-        return True
-    if not isinstance(model, nn.Module):
-        return has_dtensor(model)
-    is_fsdp = any(class_of(module) is not type(module) for module in model.modules())
-    return is_fsdp or has_dtensor([*model.parameters(), *model.buffers()])
-
-
-def ranks_for(call: str, path: Path, model: object, *, sharded: bool, may_be_a_stage: bool) -> Ranks:
-    """Those of a ckpt.save or a ckpt.load: all, or this one alone."""
-    if not is_in_a_job() or not (sharded or may_be_a_stage):
-        return Ranks()
-    if sharded:
-        _announce(call, path, "sharded")  # for the stages that are not
-    elif not isinstance(model, nn.Module):
-        return Ranks()
-    elif (call == "ckpt.save" and model in _job().stages) or _other_stages_come(call, path, model):
-        _job().stages.add(model)
+    verdict = _verdict(call, path, model, names)
+    if verdict == "stages" and call == SAVE:
+        _job().stages.add(names)
+    if not verdict.startswith("some"):
+        return verdict == "stages" or call == SAVE
+    _job().alone.add((call, names))
+    seems_a_stage = _job().patience[names] >= (_PLAIN_SECONDS if isinstance(model, nn.Module) else _STAGE_SECONDS)
+    way_out = "If these are a pipeline's stages, call dist.barrier() before ckpt.save."
+    if call == SAVE and not verdict.endswith(names):
+        why = f"another rank has come to this file with other names, and did not wait for this one. {way_out}"
+    elif call == SAVE and seems_a_stage and is_part_of_file():
+        why = f"the file has these names and more, and not all ranks have come to save it. {way_out} Else remove it."
     else:
-        return Ranks()
-    ranks = _all_ranks(call)
+        return False
+    raise Error("BadUsage", why, path=os.fsdecode(path), rank=dist.get_rank())
+
+
+@contextlib.contextmanager
+def ranks_for(
+    call: str, path: Path, model: object, optimizer: Optimizers, is_part_of_file: Callable[[], bool]
+) -> Iterator[Ranks]:
+    """Those of a ckpt.save or a ckpt.load: all, or this one alone."""
+    if place_in_job()[1] == 1 or not ((sharded := _is_sharded(model, optimizer)) or any(_tensors_in(model))):
+        yield Ranks()
+        return
+    names = "sharded" if sharded else _digest(name for name, _ in _tensors_in(model))
+    must_meet = sharded or (call == SAVE and names in _job().stages)
+    with contextlib.ExitStack() as stack:
+        if is_free := _busy.acquire(blocking=False):
+            stack.callback(_busy.release)
+        if must_meet and not is_free:
+            raise Error("BadUsage", f"{call} of sharded state was called during another save or load.")
+        if must_meet:
+            _announce(call, path, names)  # for the stages that cannot tell
+        elif not (is_free and _all_others_come(call, path, model, names, is_part_of_file)):
+            stack.close()
+            yield Ranks()
+            return
+        ranks = _all_ranks(call)
+        stack.enter_context(ranks.in_step(closes=True))
+        ranks.meet(call)
+        yield ranks if _have_one_file(ranks, path, sharded) else Ranks()
+
+
+def is_whole_here(model: object, optimizer: Optimizers) -> bool:
+    """Of state that the ranks have set out to save together: whether they are only replicas."""
+    return not _is_sharded(model, optimizer) and _digest(name for name, _ in _tensors_in(model)) not in _job().stages
+
+
+def _have_one_file(ranks: Ranks, path: Path, sharded: bool) -> bool:
     paths, any_sharded = ranks.all_reduce(({os.path.abspath(path)}, sharded), lambda a, b: (a[0] | b[0], a[1] or b[1]))
-    if len(paths) > 1 and not any_sharded:
-        return Ranks()
     # Machines may have one folder under different paths.
-    if len(names := sorted({os.fsdecode(os.path.basename(one)) for one in paths})) > 1:
+    if any_sharded and len(names := sorted({os.fsdecode(os.path.basename(one)) for one in paths})) > 1:
         why = f"the ranks name different files, such as {names[0]!a} and {names[1]!a}, but sharded state is one file."
         raise Error("BadUsage", why)
-    return ranks
+    return any_sharded or len(paths) == 1

@@ -1,5 +1,6 @@
 """The ranks' manifests as one. A name means the same tensor on every rank that has it."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +25,12 @@ class Known:
 def is_same(a: Any, b: Any) -> bool:
     """For trees, in which NaN equals NaN and 1 is not True."""
     return a is b or repr(a) == repr(b)
+
+
+def drifted(name: str, what: str, rank: int) -> Error:
+    return Error(
+        "ReplicaMismatch", f"rank {rank} differs from its replicas in {what} {printable(name)}.", name, rank=rank
+    )
 
 
 def union(lower: Any, upper: Any, path: str, conflicts: list[str]) -> Any:
@@ -52,6 +59,7 @@ class Outline:
 
     rank: int
     check_replicas: bool
+    trains: bool
     storages: dict[str, Known]  # by first name
     omitted: dict[str, Omitted]
     optimizers: dict[str, Optimizer]
@@ -69,10 +77,13 @@ class Outline:
             if one.storage.slot:
                 one.storage.slot.optimizer = numbers[one.optimizer]
             storages.append(one.storage)
-        return Manifest(step, storages, list(self.omitted.values()), list(self.optimizers.values()), self.metadata)
+        # Under ZeRO, a weight that was frozen later on is stored by the one rank that has its state.
+        omitted = [one for name, one in self.omitted.items() if name not in self.storages]
+        return Manifest(step, storages, omitted, list(self.optimizers.values()), self.metadata)
 
     def join(self, upper: "Outline") -> "Outline":
         self.check_replicas &= upper.check_replicas
+        self.trains |= upper.trains
         known = self.by_name()
         for theirs in upper.storages.values():
             self._join_storage(theirs, known)
@@ -95,8 +106,7 @@ class Outline:
 
     def _drifted(self, name: str, what: str, rank: int) -> None:
         if self.check_replicas:
-            why = f"rank {rank} differs from its replicas in {what} {printable(name)}."
-            raise Error("ReplicaMismatch", why, name, rank=rank)
+            raise drifted(name, what, rank)
 
     def _join_storage(self, theirs: Known, known: dict[str, Known]) -> None:
         new = theirs.storage
@@ -121,16 +131,19 @@ class Outline:
             old.role, old.moment_dtype = new.role, new.moment_dtype
 
     def _join_groups(self, optimizer: Optimizer, groups: list[Group], rank: int) -> None:
-        """A group joins the one that has some of its members or, if none has, the one in its place with its options."""
+        """A group joins the one that has some of its members or, if none has, the next one with its options.
+
+        Each rank's groups stay in their order, by which its scheduler knows them.
+        """
         homes = {member.name: (group, member) for group in optimizer.groups for member in group.members}
-        earlier = list(optimizer.groups)
+        later = list(optimizer.groups)  # than the last group's home
         for place, group in enumerate(groups):
-            alike = [one for one in earlier[place : place + 1] if is_same(one.options, group.options)]
             home = next((homes[member.name][0] for member in group.members if member.name in homes), None)
-            if home is None and not alike:
+            home = home or next((one for one in later if is_same(one.options, group.options)), None)
+            later = list(itertools.dropwhile(lambda one, home=home: one is not home, later))[1:]  # type: ignore[misc]
+            if home is None:
                 optimizer.groups.append(group)
                 continue
-            home = home or alike[0]
             if not is_same(home.options, group.options):
                 self._drifted(f"{optimizer.name}.param_groups.{place}", "the options of", rank)
             for member in group.members:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckpt._boxes import is_whole, local_of
 from ckpt._errors import CheckpointWarning, printable, unstorable
 
 OnEvent = Callable[[dict[str, Any]], object]
@@ -28,6 +29,9 @@ def _plain(value: Any, key: str, depth: int = 0) -> Any:
     """JSON has neither tensors nor NaN. Whatever is written must be read again, since a score may be in the line."""
     if depth > _MOST_DEPTH:
         raise unstorable(key[:200], f"it is nested more than {_MOST_DEPTH} deep, or contains itself.")
+    if not is_whole(value):
+        raise unstorable(key, "no rank has all of this DTensor. Log its full_tensor(), which every rank must call.")
+    value = local_of(value)
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         items = ((_text(str(name)), item) for name, item in value.items())

@@ -20,9 +20,9 @@ _Provider: TypeAlias = tuple[int | Callable[..., Any], int]
 
 class Memory:
     def __init__(
-        self, manifest: Manifest, boxes: Sequence[tuple[int, int, _Axes, _Axes, bool, _Provider]], owners: object, /
+        self, manifest: Manifest, boxes: Sequence[tuple[int, int, _Axes, _Axes, int, _Provider]], owners: object, /
     ) -> None:
-        """Each box comes with whether its replicas are compared. `owners` keeps the addresses valid."""
+        """Each box comes with TRUSTED, COMPARED or FIRST for its replicas. `owners` keeps the addresses valid."""
 
 class Shard: ...
 

@@ -45,7 +45,8 @@ def _own_trees(loading: Load) -> dict[str, Any]:
     trees, rank, size = dict(source.metadata.get("objects", {})), source.peers.rank, source.peers.size
     if len(source.ranks) == size:
         return {name: one for name, one in (trees | source.ranks[rank]).items() if name not in _NOT_OBJECTS}
-    how = f"was saved by {len(source.ranks)} ranks, not {size}: resume with elastic=True to go on with {size}"
+    how = f"was saved by {len(source.ranks)} ranks" if len(source.ranks) > 1 else "was saved by one process"
+    how += f", not {size}: give elastic=True to go on"
     loading.mismatches.differs("the job", how)
     return {name: tree for name, tree in trees.items() if name != GENERATORS}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ckpt import _native
 from ckpt._boxes import is_distributed, local_of
 from ckpt._held import held_by, same
+from ckpt._merging import is_same
 from ckpt._mismatches import Mismatches
 from ckpt._model import Weight, class_names, match_names
 from ckpt._module_hooks import overrides
@@ -150,7 +151,8 @@ class OptimizerLoad:
         groups, live = self._stored.groups, self.view.optimizer.param_groups[place]
         options = {key: value for key, value in live.items() if key != "params"}
         origin = min(origins, default=place)
-        if len(origins) > 1:
+        self.groups_moved |= len(origins) > 1
+        if not all(is_same(groups[one].options, groups[origin].options) for one in origins):
             name = f"{self.view.name}.param_groups.{place}"
             self._mismatches.differs(name, "joins parameters that were in different groups")
         elif origin < len(groups) and (origins or not groups[origin].members):

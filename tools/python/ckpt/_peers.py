@@ -10,6 +10,7 @@ from ckpt._boxes import is_distributed
 from ckpt._model import match_names
 from ckpt._ranks import Ranks
 from ckpt._sharing import digests_together
+from ckpt._transport import place_in_job
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Peers:
 def consult(ranks: Ranks, checkpoint: _native.Checkpoint, get_state: Callable[[], dict[str, object]]) -> Peers:
     """Collective. `get_state` gives this rank's part of the model by name."""
     if ranks.size == 1:
-        return Peers()
+        return Peers(*place_in_job())
     state = ranks.agree(get_state)
     peers = Peers(ranks.rank, ranks.size, ranks.all_reduce(frozenset(state), frozenset.union))
     if omitted := checkpoint.omitted_names():

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ckpt._boxes import is_distributed, memory_of
 from ckpt._errors import CheckpointWarning, printable
 from ckpt._model import ModelView, class_names, class_of, view_model
 from ckpt._tensors import identity
@@ -161,9 +162,14 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 def adapter_origins(model: Any, view: ModelView, name: str) -> dict[str, Origin]:
     gather = importlib.import_module("peft").get_peft_model_state_dict
+    # PEFT would gather each DTensor, by a collective. Only the names are wanted of it.
+    sharded = {key: one for key, one in view.state_dict.items() if is_distributed(one)}
+    blanks = {key: torch.empty(one.shape, dtype=one.dtype, device="meta") for key, one in sharded.items()}
     with _evaluating(getattr(model, "prompt_encoder", nn.Module())), torch.no_grad():
         with_tables = _adapts_embeddings(model, name) or _has_new_tokens(model, name)
-        tensors = gather(model, dict(view.state_dict), name, save_embedding_layers=with_tables)
+        tensors = gather(model, dict(view.state_dict) | blanks, name, save_embedding_layers=with_tables)
+    originals = {memory_of(blank): sharded[key] for key, blank in blanks.items()}
+    tensors = {key: originals.get(memory_of(one), one) if sharded else one for key, one in tensors.items()}
     prefix = "" if "PeftModel" in class_names(model) else "base_model.model."
     weights = {key: view.by_identity.get(identity(tensor)) for key, tensor in tensors.items()}
     return {prefix + view.name_of(key): one.names[0] if one else tensors[key] for key, one in sorted(weights.items())}
@@ -173,6 +179,8 @@ def _adapter_folder(model: Any, view: ModelView) -> Folder:
     folder = Folder()
     for name, start in adapter_folders(model).items():
         origins = adapter_origins(model, view, name)
+        if any(isinstance(origin, Tensor) and origin.is_meta for origin in origins.values()):
+            raise ValueError("PEFT would compute an adapter from sharded weights")
         folder.files[start + ADAPTER_CONFIG] = _json(_adapter_settings(model, name))
         folder.weights[f"{start}adapter_model.safetensors"] = {"tensors": origins}
         folder.adapted |= {origin for origin in origins.values() if isinstance(origin, str)}

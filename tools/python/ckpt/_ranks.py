@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ckpt import _native
@@ -17,7 +17,7 @@ def _as_ours(error: Exception) -> Error:
 
 
 class Ranks:
-    """Every call but close() is collective."""
+    """The calls that return something, and agree(), are collective."""
 
     def __init__(self, rank: int = 0, size: int = 1, topic: str = "", call: str = "") -> None:
         self.rank, self.size = rank, size
@@ -31,6 +31,16 @@ class Ranks:
     def close(self) -> None:
         if self._transport:
             self._transport.close()
+
+    @contextlib.contextmanager
+    def in_step(self, *, closes: bool = False) -> Iterator[None]:
+        """Around a series of collective calls, in which the ranks agree on errors, but not on Ctrl-C or an exit."""
+        try:
+            yield
+        except BaseException as error:
+            if self._transport and not isinstance(error, Exception):
+                self._transport.close() if closes else self._transport.give_up()
+            raise
 
     def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         """All ranks' values as one. `combine` joins those of two runs of ranks, the lower first. It may raise."""

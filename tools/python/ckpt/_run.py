@@ -161,7 +161,8 @@ class Run:
             outer = self._calls
             try:
                 self._calls = [*outer, name]
-                yield
+                with self._ranks.in_step():
+                    yield
             finally:
                 self._calls = outer
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ckpt._boxes import is_distributed
-from ckpt._errors import Error
 from ckpt._manifest import Group, Member, Omitted, Optimizer, Ref, Slot, Storage
 from ckpt._model import ModelView, Weight, usual_version, view_model
 from ckpt._native import MOMENTS
@@ -170,9 +169,7 @@ def draft_model(
     adapters = {child_key(path, name) for path, folder in own_folders.items() for name in folder.adapted}
     for weight in view.weights:
         builder.add_weight(weight, frozen or not adapters.isdisjoint(weight.names), weight.names[0] in stateful)
-    if draft.manifest.omitted and not stateful and not any(one.requires_grad for one in view.own.values()):
-        why = "no parameter needs a gradient, so frozen=False would leave out every one."
-        raise Error("BadUsage", f"{why} Call requires_grad_() on those that are to be saved, or give frozen=True.")
+    draft.trains = bool(stateful) or any(one.requires_grad for one in view.own.values())
     for one in views:
         if one.listed and one.has_usual_form():
             builder.add_optimizer(one)

@@ -14,12 +14,24 @@ import torch
 from torch import Tensor
 
 from ckpt import _native
-from ckpt._boxes import Box, boxes_of, is_distributed, is_first_replica, is_whole, local_of
+from ckpt._boxes import Box, boxes_of, is_distributed, is_whole, local_of
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._manifest import DATA, OWN_MODULE_STATE, OWN_TENSORS, Manifest, Ref, Storage
-from ckpt._merging import Known, Outline, is_same
+from ckpt._merging import Known, Outline, drifted, is_same
 from ckpt._ranks import Ranks
-from ckpt._tensors import EXTRA, OPTIMIZERS, WEIGHTS, Draft, Held, Holding, digests_of, draft_of
+from ckpt._tensors import (
+    COMPARED,
+    EXTRA,
+    FIRST,
+    OPTIMIZERS,
+    TRUSTED,
+    WEIGHTS,
+    Draft,
+    Held,
+    Holding,
+    digests_of,
+    draft_of,
+)
 
 
 def _is_replica(draft: Draft, number: int) -> bool:
@@ -46,7 +58,7 @@ class _Sharing:
             if not _is_replica(draft, number) and number not in boxes and self._has_all(draft.tensors[number][DATA])
         }
         self.digests = digests_of(free) if ranks.size > 1 else {}
-        self.held: list[tuple[str, int, Box, bool]] = []  # by the storage's name
+        self.held: list[tuple[str, int, Box, int]] = []  # by the storage's name
         self.own_storages: list[Storage] = []
         self.own_trees: dict[str, Any] = {}
 
@@ -68,8 +80,10 @@ class _Sharing:
         metadata: dict[str, Any] = {key: {} if key == "objects" else one for key, one in self.metadata.items()}
         if self.rank:
             metadata.pop("extra", None)
-        omitted, optimizers = ({one.name: one for one in some} for some in (manifest.omitted, manifest.optimizers))
-        return Outline(self.rank, self.check_replicas, storages, omitted, optimizers, metadata, objects)  # type: ignore[arg-type]
+        omitted = {one.name: one for one in manifest.omitted}
+        optimizers = {one.name: one for one in manifest.optimizers}
+        trains = self.draft.trains
+        return Outline(self.rank, self.check_replicas, trains, storages, omitted, optimizers, metadata, objects)
 
     def _boxes(self, number: int, kind: int) -> list[Box]:
         name, tensor = self.draft.manifest.storages[number].name, self.draft.tensors[number][kind]
@@ -82,11 +96,10 @@ class _Sharing:
         for number in self.numbers:
             storage, tensors = self.draft.manifest.storages[number], self.draft.tensors[number]
             if storage.name not in self.digests:
-                compared = number in self.boxes or _is_replica(self.draft, number)
-                for kind, tensor in enumerate(tensors):
-                    if compared or not is_distributed(tensor) or is_first_replica(tensor):
-                        boxes = self._boxes(number, kind)
-                        self.held += [(storage.name, kind, box, compared and outline.check_replicas) for box in boxes]
+                is_replica = number in self.boxes or _is_replica(self.draft, number)
+                replicas = FIRST if not is_replica else COMPARED if outline.check_replicas else TRUSTED
+                for kind in range(len(tensors)):
+                    self.held += [(storage.name, kind, box, replicas) for box in self._boxes(number, kind)]
                 continue
             form = (storage.dtype, storage.shape, self.digests[storage.name])
             names = [storage.name, *storage.aliases]
@@ -101,7 +114,7 @@ class _Sharing:
                 self.own_storages.append(own)
                 own_names |= dict.fromkeys(names, Ref(own.name))
                 homes.add(own.name)
-            self.held += [(name, DATA, box, False) for name in sorted(homes) for box in self._boxes(number, DATA)]
+            self.held += [(name, DATA, box, TRUSTED) for name in sorted(homes) for box in self._boxes(number, DATA)]
         trees = self.metadata.get("objects", {})
         states, common = self.metadata.get("module_state", {}), outline.metadata.get("module_state", {})
         own_states = {name: tree for name, tree in states.items() if not is_same(tree, common.get(name))}
@@ -130,22 +143,30 @@ def _refuse_conflicts(outline: Outline) -> None:
             )
 
 
-def digests_together(ranks: Ranks, tensors: dict[str, Tensor]) -> dict[str, str]:
+def digests_together(ranks: Ranks, tensors: dict[str, Tensor], check_replicas: bool = True) -> dict[str, str]:
     """Collective. Those of the whole tensors, for the names of every rank."""
-    mine, outline = _outline(ranks, lambda: _Sharing(ranks, draft_of(tensors), True, {}))
+    mine, outline = _outline(ranks, lambda: _Sharing(ranks, draft_of(tensors), check_replicas, {}))
     holding = mine.holding(outline.manifest(None))
     digests = ranks.native.digests(ranks.agree(holding.memory))
     return {storage.name: digest for storage, digest in zip(holding.manifest.storages, digests, strict=True)}
 
 
+def _refuse_nothing_kept(omits: bool, trains: bool) -> None:
+    if omits and not trains:
+        why = "no parameter needs a gradient, so frozen=False would leave out every one."
+        raise Error("BadUsage", f"{why} Call requires_grad_() on those that are to be saved, or give frozen=True.")
+
+
 def _model_holding(ranks: Ranks, draft: Draft, check_replicas: bool) -> Holding:
     if ranks.size == 1 and not draft.undigested:
+        _refuse_nothing_kept(bool(draft.manifest.omitted), draft.trains)
         return draft.holding()
     mine, outline = _outline(ranks, lambda: _Sharing(ranks, draft, check_replicas, {}))
+    _refuse_nothing_kept(bool(outline.omitted), outline.trains)
     _refuse_conflicts(outline)
     manifest = outline.manifest(draft.manifest.step)
     if not all(one.digest for one in manifest.omitted):
-        digests = digests_together(ranks, draft.undigested)
+        digests = digests_together(ranks, draft.undigested, check_replicas)
         manifest.omitted = [replace(one, digest=one.digest or digests[one.name]) for one in manifest.omitted]
     owns = ranks.all_gather((mine.own_storages, mine.own_trees))
     manifest.storages += [storage for storages, _ in owns for storage in storages]
@@ -156,14 +177,21 @@ def _model_holding(ranks: Ranks, draft: Draft, check_replicas: bool) -> Holding:
     return mine.holding(manifest)
 
 
-def _adopted(holding: Holding, outline: Outline) -> Holding:
-    """With the model and the optimizers that a torch.save file of the tree would be found to have."""
+def _adopted(holding: Holding, outline: Outline, differing: dict[str, int]) -> Holding:
+    """With the model and the optimizers that a torch.save file of the tree would be found to have.
+
+    `differing` has a rank for each name that must not turn out to be a trained weight or an optimizer's state.
+    """
     scalars = []
     for number, storage in enumerate(holding.manifest.storages):
         if (value := outline.storages[storage.name].number) is not None:
             dtype = torch.float32 if storage.dtype == "f32" else torch.float64
             scalars.append(Held(number, DATA, Box((), torch.tensor(value, dtype=dtype, device="cpu"))))
     manifest, fields = _native.adopt_tree(Holding(holding.manifest, scalars).memory())
+    for number, _, origin in fields if differing else ():
+        name, found = holding.manifest.storages[origin].name, manifest.storages[number]
+        if name in differing and (found.role == "trainable" or found.slot):
+            raise drifted(name, "the values of", differing[name])
     held: dict[int, list[Held]] = {}
     for one in holding.held:
         held.setdefault(one.storage, []).append(one)
@@ -176,14 +204,14 @@ def _adopted(holding: Holding, outline: Outline) -> Holding:
 def _tree_holding(ranks: Ranks, draft: Draft, check_replicas: bool, boxes: dict[int, list[Box]]) -> Holding:
     """A tree does not tell weights from buffers, nor has it a place for what is one rank's."""
     mine, outline = _outline(ranks, lambda: _Sharing(ranks, draft, check_replicas, boxes))
-    own = set(mine.own_trees.get(OWN_TENSORS, ())) | {path.removeprefix("tree.") for path in outline.conflicts}
-    own = ranks.all_reduce(own, lambda lower, upper: lower | upper)
-    differing = sorted(own)
-    if differing and check_replicas:
+    own = dict.fromkeys(mine.own_trees.get(OWN_TENSORS, ()), ranks.rank) if check_replicas else {}
+    own = ranks.all_reduce(own, lambda lower, upper: upper | lower)
+    holding = ranks.agree(lambda: _adopted(mine.holding(outline.manifest(None)), outline, own))
+    if check_replicas and (differing := sorted({*own, *(path.removeprefix("tree.") for path in outline.conflicts)})):
         some = printable(", ".join(differing[:8])) + (", ..." if len(differing) > 8 else "")
         why = f"the ranks differ in {some}, and only the values of the first rank that has each are saved."
         warnings.warn(f"{why} Give what is a rank's own a key of its own.", CheckpointWarning, stacklevel=4)
-    return ranks.agree(lambda: _adopted(mine.holding(outline.manifest(None)), outline))
+    return holding
 
 
 def shard_of(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ckpt import _native
 from ckpt._boxes import boxes_of_part, is_distributed
+from ckpt._flattened import is_flattened_optimizer, unflattened
 from ckpt._manifest import DATA, FIRST_MOMENT, OWN_MODULE_STATE, OWN_TENSORS, Member, Omitted, Optimizer, Ref, Storage
 from ckpt._model import EXTRA_STATE, bare, match_names
 from ckpt._native import MOMENTS
@@ -150,7 +151,8 @@ class Stored:
         self.is_foreign = self.origin in ("tree", "torch", "hf")  # somebody else has composed its state dicts
         self._tree = self.metadata[self.origin] if self.is_foreign or self.origin == "safetensors" else None
         # What was each rank's own. A process that has saved alone has one entry.
-        self.ranks: list[dict[str, Any]] = self.metadata.get("ranks", [{}]) if self.origin == "other" else [{}]
+        ranks = self.metadata.get("ranks") if "module_versions" in self.metadata else None
+        self.ranks: list[dict[str, Any]] = ranks or [{}]
         if len(self.ranks) == self.peers.size > 1:
             self._take_own(self.ranks[self.peers.rank])
 
@@ -282,7 +284,21 @@ class Stored:
                         one, marks.get(number), own, owned, by_name=pairings[number] == "named" or number not in marks
                     )
                 )
-        return found
+        return found + list(filter(None, map(self._flattened_optimizer, find(self._tree, is_flattened_optimizer))))
+
+    def _flattened_optimizer(self, tree: Any) -> StoredOptimizer | None:
+        """Its keys have the weights' names in the model, which may lie under a key of its own."""
+        stored = self._optimizer_in("optimizer", "", unflattened(tree))
+        members = [member for group in stored.groups for member in group.members]
+        ending = members[0].name
+        prefixes = [name.removesuffix(ending) for name in self.weight_names() if f".{name}".endswith(f".{ending}")]
+        prefixes = [one for one in prefixes if all(one + member.name in self.tensors for member in members)]
+        if not prefixes:
+            return None
+        for member in members:
+            member.name = self.tensors[prefixes[0] + member.name].name
+        stored.by_name = True
+        return stored
 
     def whole_optimizer(self, name: str, whole: dict[str, Any]) -> StoredOptimizer:
         """From what _optimizer.whole_state() gave."""

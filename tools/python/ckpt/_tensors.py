@@ -17,6 +17,8 @@ Target = tuple[int, int, Tensor | Box]  # a storage's number, a kind of field, a
 # Where a storage comes among the others: a section and, in that of the optimizers, a count of their members.
 Place = tuple[int, ...]
 WEIGHTS, OPTIMIZERS, EXTRA, REST = range(4)
+# Of ranks that have the same box: they share its writing; they must also be alike; or the lowest one's is saved.
+TRUSTED, COMPARED, FIRST = range(3)
 
 _TORCH_NAMES = {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _TORCH_NAMES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
@@ -91,7 +93,7 @@ class Held(NamedTuple):
     storage: int
     kind: int
     box: Box
-    compared: bool = True  # with the same box on other ranks
+    replicas: int = COMPARED
 
 
 @dataclass
@@ -105,9 +107,9 @@ class Holding:
         tensors = [one.box.tensor for one in self.held]
         wait_for_devices(tensors)
         described = []
-        for storage, kind, (origin, tensor), compared in self.held:
+        for storage, kind, (origin, tensor), replicas in self.held:
             provider = provider_of(tensor, tensor.dtype if kind == DATA else torch.float32)
-            described.append((storage, kind, origin, tuple(tensor.shape), compared, provider))
+            described.append((storage, kind, origin, tuple(tensor.shape), replicas, provider))
         return _native.Memory(self.manifest, described, tensors)
 
 
@@ -120,6 +122,7 @@ class Draft:
     places: list[Place] = field(default_factory=list)  # by storage
     place: Place = (REST,)  # of those that are added next
     undigested: dict[str, Tensor] = field(default_factory=dict)  # omitted weights whose digests take all ranks
+    trains: bool = False  # whether any parameter needs a gradient, or has an optimizer's state
     _names: set[str] = field(default_factory=set)
 
     def claim(self, wanted: str) -> str:

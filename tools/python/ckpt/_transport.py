@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -61,26 +62,51 @@ def wait_until(done: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def all_come(topic: str, size: int, call: str) -> None:
-    """A barrier that does no harm if it fails: the rank takes back its arrival."""
-    store, seconds = store_for(topic), timeout_seconds()
+class _Follower:
+    """The store may outlive the ranks, so the token there may be of a meeting that is over, or was never finished."""
+
+    def __init__(self, store: Any, size: int, flag: bool) -> None:
+        self.store, self.size, self.flag = store, size, flag
+        self.token, self.counted = "", False
+
+    def may_go(self) -> bool:
+        if self.counted and self.store.check([f"{self.token}/go"]):
+            return True
+        if self.store.check(["token"]) and (token := self.store.get("token").decode()) != self.token:
+            self.store.add(f"{token}/flags", int(self.flag))
+            self.token, self.counted = token, self.store.add(f"{token}/came", 1) < self.size
+        return False
+
+
+def all_come(topic: str, call: str, flag: bool = False) -> tuple[str, bool]:
+    """A barrier that does no harm if it fails. Returns a token that is new, and whether any rank has the flag."""
+    (rank, size), store, seconds = place_in_job(), store_for(topic), timeout_seconds()
     try:
-        store.add("came", 1)
-        if wait_until(lambda: store.add("came", 0) >= size, seconds):
-            return
-        others = store.add("came", -1)
+        if rank == 0:
+            token = uuid.uuid4().hex
+            store.set("token", token)
+            if wait_until(lambda: store.add(f"{token}/came", 0) >= size - 1, seconds):
+                flag = bool(store.add(f"{token}/flags", int(flag)))
+                store.set(f"{token}/go", str(int(flag)))
+                return token, flag
+        else:
+            follower = _Follower(store, size, flag)
+            if wait_until(follower.may_go, seconds):
+                return follower.token, store.get(f"{follower.token}/go") == b"1"
+            store.add(f"{follower.token}/came", -int(follower.counted))
     except RuntimeError as error:
         raise Error("IoError", _lost(call, "the job's store", error)) from error
-    why = f"{others + 1} of the {size} ranks have called {call}, and the others did not within {seconds:g} s."
-    raise Error("BadUsage", f"{why} {_EVERY_RANK}", rank=place_in_job()[0])
+    why = f"rank {rank} has called {call}, and not all others did within {seconds:g} s."
+    raise Error("BadUsage", f"{why} {_IF_ALIVE}", rank=rank)
 
 
-_EVERY_RANK = "Every rank must make this call: do not put it under `if rank == 0`."
+_IF_ALIVE = "Unless a rank has failed, it has left out this call, which must not be under `if rank == 0`."
 
 
 def _lost(call: str, whom: str, error: Exception) -> str:
-    cause = "has timed out" if "timed out" in str(error).lower() else "has ended"
-    return f"the ranks have lost each other in {call}: the wait for {whom} {cause}."
+    timed_out = "timed out" in str(error).lower()
+    cause = f"has not answered for {timeout_seconds():g} s" if timed_out else "has ended, or has lost another"
+    return f"the ranks have lost each other in {call}: {whom} {cause}."
 
 
 class Transport:
@@ -88,30 +114,37 @@ class Transport:
         """Collective. The topic is the same on all ranks, and new."""
         self.calls = [call, "a save in the background"]  # what is under way on each channel, for the messages
         self.arriving = False  # whether the others have yet to show that they make the same call
-        self._seconds = timeout_seconds()
         self._group: Any = None
+        self._interrupted = False
+        self._unfinished: list[Any] = []  # gloo stalls at a message whose request is gone
         self._why_closed = "the ranks have parted."
         try:
-            timeout = datetime.timedelta(seconds=self._seconds)
+            timeout = datetime.timedelta(seconds=timeout_seconds())
             self._group = dist.ProcessGroupGloo(store_for(f"{topic}/gloo"), rank, size, timeout)
         except RuntimeError as error:
-            raise Error("IoError", f"{_lost(call, 'the others', error)} {printable(str(error))}") from error
+            raise Error("IoError", f"{_lost(call, 'another rank', error)} {printable(str(error))}") from error
 
     @property
     def connected(self) -> bool:
-        return self._group is not None
+        return self._group is not None and not self._interrupted
+
+    def give_up(self) -> None:
+        """After an interruption the ranks are out of step. A save in the background can still end."""
+        self._interrupted = True
 
     def close(self) -> None:
         """A group that lives on into the interpreter's shutdown can abort the process."""
-        self._group = None
+        self._group, self._unfinished = None, []
 
     def carry(self, sends: _Messages, receives: _Messages, channel: int) -> str:
         """Returns why it has failed, or nothing. After a failure the others fail too, since the group is closed."""
         group, peer = self._group, -1
         if group is None:
             return self._why_closed
+        if self._interrupted and not channel:
+            return "the ranks are out of step, since a call was interrupted."
+        requests = []
         try:
-            requests = []
             for start, messages in ((group.recv, receives), (group.send, sends)):
                 for peer, message in messages:
                     requests.append((peer, start([torch.frombuffer(message, dtype=torch.uint8)], peer, channel)))
@@ -119,8 +152,11 @@ class Transport:
                 request.wait()
         except RuntimeError as error:
             why = _lost(self.calls[channel], f"rank {peer}", error)
-            why += f" A rank has died, or has not answered for {self._seconds:g} s."
-            self._why_closed = f"{why} {_EVERY_RANK}" if self.arriving and not channel else why
+            self._why_closed = f"{why} {_IF_ALIVE}" if self.arriving and not channel else why
             self.close()
             return self._why_closed
+        except BaseException:
+            self._unfinished += requests
+            self.give_up()
+            raise
         return ""

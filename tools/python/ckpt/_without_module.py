@@ -12,7 +12,7 @@ from ckpt._loading import Load
 from ckpt._manifest import DATA, Omitted, Ref, Storage
 from ckpt._model import Weight, match_names
 from ckpt._saving import draft_tree
-from ckpt._stored import Other, StoredModule
+from ckpt._stored import Other, Stored, StoredModule
 from ckpt._tensors import fill
 from ckpt._tree import references_by_path
 from ckpt._weights import difference
@@ -53,11 +53,16 @@ def tensors_by_path(tree: Any) -> dict[str, Any]:
     return {path: draft.tensors[index[name]][DATA] for path, name in paths.items()}
 
 
+def stored_by_path(source: Stored) -> dict[str, str]:
+    """The name of each tensor that a dict can take."""
+    if source.origin == "tree":
+        return references_by_path(source.metadata["tree"])
+    return {name: name for name in source.weight_names()}
+
+
 def bind_dict(loading: Load, target: MutableMapping[Any, Any]) -> None:
     source, draft = loading.source, draft_tree(dict(target))
-    stored = {name: name for name in source.weight_names()}
-    if source.origin == "tree":
-        stored = references_by_path(source.metadata["tree"])
+    stored = stored_by_path(source)
     paths = {name: path for path, name in references_by_path(draft.manifest.metadata["tree"]).items()}
     matches = match_names(paths.values(), stored)
     targets: list[tuple[int, int, Tensor]] = []

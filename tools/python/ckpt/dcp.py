@@ -1,12 +1,14 @@
 """For torch.distributed.checkpoint: a `storage_writer` and a `storage_reader`."""
 
 import atexit
+import contextlib
 import dataclasses
+import hashlib
 import io
 import os
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch.distributed.checkpoint import planner as plans
 from torch.distributed.checkpoint import storage
 from torch.futures import Future
 
-from ckpt._boxes import Box
+from ckpt._boxes import Box, memory_of
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import Path, open_checkpoint
 from ckpt._manifest import DATA
@@ -24,7 +26,7 @@ from ckpt._ranks import Ranks
 from ckpt._saving import draft_tree
 from ckpt._sharing import shard_of
 from ckpt._stored import Stored
-from ckpt._tensors import TORCH_DTYPES, Draft, Target, fill
+from ckpt._tensors import TORCH_DTYPES, Draft, Target, fill, identity
 from ckpt._transport import place_in_job
 from ckpt._tree import State, dict_parts, entries_of, reference_in
 
@@ -35,13 +37,14 @@ _PICKLED = "pickled by torch.save"
 _BATCH_BYTES = 64 << 20
 _Keys = tuple[str | int, ...]
 
-_topics: dict[tuple[int, ...], str] = {}  # a coordinator's: by the ranks that save together, the name of their group
-_groups: dict[str, Ranks] = {}
+# Saves may overlap, so a writer takes the groups out of here while it may need them.
+_idle: dict[str, Ranks] = {}
+_last_topics: dict[int, str] = {}  # a coordinator's, by the number of ranks
 
 
 @atexit.register
 def _close_groups() -> None:
-    for ranks in _groups.values():
+    for ranks in _idle.values():
         ranks.close()
 
 
@@ -51,7 +54,7 @@ class _Briefing:
 
     member: int  # the rank in the job
     items: list[plans.WriteItem]  # before the planner has taken the replicas out
-    connected: set[str]  # the groups that this rank is in
+    idle: set[str]  # the groups that this rank can use
     topic: str = ""
     rank: int = 0
     size: int = 1
@@ -114,7 +117,7 @@ def _draft(
 ) -> tuple[Draft, dict[int, list[Box]]]:
     """A tensor of which this rank has only chunks stands in the draft as one element, expanded to its shape."""
     values: dict[str, Any] = {}
-    chunks: dict[int, list[Box]] = {}  # by the address of that element
+    chunks: dict[str, list[Box]] = {}
     for item in items:
         data, name = planner.resolve_data(item), item.index.fqn
         if isinstance(data, io.BytesIO) or item.tensor_data is None:
@@ -122,13 +125,16 @@ def _draft(
         elif item.type == plans.WriteItemType.TENSOR:
             values[name] = data
         else:
-            if name not in values:
-                values[name] = torch.empty((), dtype=data.dtype, device="cpu").expand(item.tensor_data.size)
-            box = [Box(tuple(item.tensor_data.chunk.offsets), data.detach())] if data.numel() else []
-            chunks.setdefault(values[name].untyped_storage().data_ptr(), []).extend(box)
+            values[name] = torch.empty((), dtype=data.dtype, device="cpu").expand(item.tensor_data.size)
+            chunks.setdefault(name, []).append(Box(tuple(item.tensor_data.chunk.offsets), data.detach()))
+    stand_ins: dict[Hashable, Tensor] = {}  # tied weights share one
+    for name, boxes in chunks.items():
+        memory = (values[name].shape, *((box.origin, memory_of(box.tensor)) for box in boxes))
+        values[name] = stand_ins.setdefault(memory, values[name])
     draft = draft_tree(_nested({tuple(paths.get(name, (name,))): value for name, value in values.items()}))
-    addresses = enumerate(tensors[DATA].untyped_storage().data_ptr() for tensors in draft.tensors)
-    return draft, {number: chunks[address] for number, address in addresses if address in chunks}
+    held = {identity(values[name]): [box for box in boxes if box.tensor.numel()] for name, boxes in chunks.items()}
+    known = enumerate(identity(tensors[DATA]) for tensors in draft.tensors)
+    return draft, {number: held[one] for number, one in known if one in held}
 
 
 class Writer(storage.StorageWriter):
@@ -136,6 +142,7 @@ class Writer(storage.StorageWriter):
 
     def __init__(self, path: Path | None = None, *, allow_unhealthy: bool = False, check_replicas: bool = True) -> None:
         self.path, self._allow_unhealthy, self._check_replicas = path, allow_unhealthy, check_replicas
+        self._taken: dict[str, Ranks] = {}
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
@@ -151,34 +158,43 @@ class Writer(storage.StorageWriter):
             os.makedirs(os.path.dirname(os.path.abspath(_file_at(self.path))), exist_ok=True)
 
     def prepare_local_plan(self, plan: plans.SavePlan) -> plans.SavePlan:
-        connected = {topic for topic, ranks in _groups.items() if ranks.connected}
-        return dataclasses.replace(plan, storage_data=_Briefing(place_in_job()[0], list(plan.items), connected))
+        with contextlib.suppress(KeyError):
+            while True:
+                self._taken.update([_idle.popitem()])
+        return dataclasses.replace(plan, storage_data=_Briefing(place_in_job()[0], list(plan.items), set(self._taken)))
 
     def prepare_global_plan(self, all_plans: list[plans.SavePlan]) -> list[plans.SavePlan]:
         """A plan that the planner has cached comes back without its briefing, and its rank uses the one before."""
         briefings = {rank: plan.storage_data for rank, plan in enumerate(all_plans) if plan.usable}
         if not briefings or not all(isinstance(one, _Briefing) for one in briefings.values()):
             return all_plans
-        members = tuple(one.member for one in briefings.values())
-        if len(members) < len(all_plans):
-            members = next((one for one in reversed(_topics) if len(one) == len(all_plans)), ())
-        elif not all(_topics.get(members) in one.connected for one in briefings.values()):
-            _topics[members] = f"dcp/{uuid.uuid4().hex}"
+        if len(briefings) == len(all_plans):
+            members = hashlib.sha256(ascii([one.member for one in briefings.values()]).encode()).hexdigest()
+            common = [one for one in set.intersection(*(one.idle for one in briefings.values())) if members in one]
+            topic = _last_topics[len(all_plans)] = min(common, default=f"dcp/{members}/{uuid.uuid4().hex}")
+        else:
+            topic = _last_topics.get(len(all_plans), "")
         for rank, one in briefings.items():
-            one.topic, one.rank, one.size = _topics.get(members, ""), rank, len(all_plans)
+            one.topic, one.rank, one.size = topic, rank, len(all_plans)
         return all_plans
 
     def write_data(self, plan: plans.SavePlan, planner: plans.SavePlanner) -> "Future[list[storage.WriteResult]]":
-        briefing = plan.storage_data
-        if not isinstance(briefing, _Briefing) or not briefing.topic:
+        briefing, taken, self._taken = plan.storage_data, self._taken, {}
+        topic = briefing.topic if isinstance(briefing, _Briefing) else ""
+        ranks = taken.pop(topic, None)
+        _idle.update(taken)
+        if not topic:
             raise Error("BadUsage", "the planner's cache has a plan that is not this writer's. Turn its caching off.")
-        if briefing.topic not in _groups:
-            _groups[briefing.topic] = Ranks(briefing.rank, briefing.size, briefing.topic, "dcp.save")
-        ranks, path = _groups[briefing.topic], _file_at(self.path)
-        paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
-        draft, boxes = ranks.agree(lambda: _draft(briefing.items, paths, planner))
-        shard = shard_of(ranks, draft, check_replicas=self._check_replicas, boxes=boxes)
-        if unhealthy := ranks.native.save(shard, path, self._allow_unhealthy):
+        ranks = ranks or Ranks(briefing.rank, briefing.size, topic, "dcp.save")
+        paths, path = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}, _file_at(self.path)
+        try:
+            with ranks.in_step(closes=True):
+                draft, boxes = ranks.agree(lambda: _draft(briefing.items, paths, planner))
+                shard = shard_of(ranks, draft, check_replicas=self._check_replicas, boxes=boxes)
+                unhealthy = ranks.native.save(shard, path, self._allow_unhealthy)
+        finally:
+            _idle.update({topic: ranks} if ranks.connected else {})
+        if unhealthy:
             warnings.warn(f"{printable(path)}: {unhealthy}", CheckpointWarning, stacklevel=2)
         return _done([storage.WriteResult(item.index, item.tensor_storage_size() or 0, None) for item in plan.items])
 

@@ -46,7 +46,8 @@ Box box_from(const Catalog& catalog, nb::handle described, std::string_view path
 PythonMemory::PythonMemory(nb::handle manifest, const nb::list& boxes, nb::handle owners)
     : catalog_(or_raise(Catalog::make(manifest_from(manifest)))), owners_(nb::make_tuple(boxes, owners)) {
   for (const nb::handle described : boxes) {
-    const Held& box = boxes_.emplace_back(Held{box_from(*catalog_, described), nb::cast<bool>(described[4])});
+    const Held& box =
+        boxes_.emplace_back(Held{box_from(*catalog_, described), static_cast<Replicas>(nb::cast<int>(described[4]))});
     const nb::object given = described[5];
     Provider& provider = providers_.emplace_back();
     provider.bytes = (Size::product(box.size) * dtype_width(catalog_->field(box.field).dtype)).saturated();

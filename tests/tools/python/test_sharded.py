@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import itertools
 import signal
+import time
 
 import pytest
 from support.cli import need_module
@@ -301,6 +302,26 @@ def test_replicas_are_compared_if_all_save_them_and_one_rank_still_saves_alone(t
     on_ranks(2, save_on_some_ranks, tmp_path)
     assert len({(tmp_path / f"{name}.ckpt").read_bytes() for name in ("ddp", "inner", "all")}) == 1
     assert (tmp_path / "0/own.ckpt").read_bytes() == (tmp_path / "1/own.ckpt").read_bytes()
+
+
+def save_after_one_was_late(folder):
+    rank, model = dist.get_rank(), sharded.shard(sharded.whole_model(), "ddp")
+    for turn in range(2):
+        if rank == turn:
+            ckpt.save(folder / "a.ckpt", model)
+        dist.barrier()
+    if rank == 1:
+        sharded.flip_a_bit(model.module.a.scale)
+        time.sleep(0.1)
+    assert refusal(ckpt.save, folder / "a.ckpt", model).code == "ReplicaMismatch"
+    endless = []
+    endless += [endless, endless]
+    assert "contains itself" in refusal(ckpt.save, folder / "b.ckpt", endless).message
+
+
+@pytest.mark.slow
+def test_replicas_that_have_once_missed_each_other_are_compared_again(tmp_path):
+    on_ranks(2, save_after_one_was_late, tmp_path)
 
 
 def save_stages(folder):

@@ -288,10 +288,8 @@ def test_replicas_that_may_differ_are_not_mixed_and_a_replicated_dtensor_is_logg
 
 def go_on_in_the_same_store(folder):
     """As after a restart by torchrun, whose store outlives its workers."""
-    meeting, stage = (
-        importlib.import_module("ckpt._meeting"),
-        sharded.shard(sharded.whole_model(tied=False), "pipeline"),
-    )
+    meeting = importlib.import_module("ckpt._meeting")
+    stage = sharded.shard(sharded.whole_model(tied=False), "pipeline")
     if dist.get_rank() == 0:  # and was killed as it waited
         meeting._announce(meeting.SAVE, folder / "a.ckpt", "its names")
     for attempt in range(3):

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ckpt._boxes import is_distributed
-from ckpt._errors import Error
+from ckpt._errors import Error, unstorable
 from ckpt._file import Path
 from ckpt._model import class_of
 from ckpt._optimizer import Optimizers, by_name, unwrapped
@@ -33,7 +33,7 @@ from ckpt._zero import is_zero
 
 SAVE, LOAD = "ckpt.save", "ckpt.load"
 _PLAIN_SECONDS = 5
-_SHORT_SECONDS = 1  # for replicas, which keep in step; and again, while ranks save other names elsewhere
+_SHORT_SECONDS = 1  # for replicas, which keep in step; and again, while other ranks make the call too
 _STAGE_SECONDS = 60  # for a module that torch.distributed.pipelining is seen to hold
 
 
@@ -86,7 +86,9 @@ def _tensors_in(value: object, path: str = "", depth: int = 0) -> Iterator[tuple
         yield path, value
     elif isinstance(value, nn.Module):
         yield from (*value.named_parameters(path), *value.named_buffers(path))
-    elif isinstance(value, Mapping | list | tuple) and depth < MAX_DEPTH:
+    elif isinstance(value, Mapping | list | tuple):
+        if depth > MAX_DEPTH:
+            raise unstorable(path[:200], f"it is nested more than {MAX_DEPTH} deep, or contains itself.")
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _tensors_in(part, child_key(path, key), depth + 1)
 
@@ -137,8 +139,8 @@ def _announce(call: str, path: Path, names: str) -> Any:
     return store
 
 
-def _ranks_save_other_names(call: str, names: str) -> bool:
-    """Whether, as far as is known by now, two ranks have made the call with different names."""
+def _others_may_come(call: str, names: str) -> bool:
+    """Whether, as far as is known by now, two ranks have made the call with different names or for one file."""
     store, rank = store_for(f"callers/{call}"), str(dist.get_rank())
     first_rank, first_names = store.compare_set("first", "", f"{rank} {names}").decode().split()
     return bool(store.add("others", int(first_rank != rank and first_names != names)))
@@ -151,12 +153,14 @@ def _verdict(call: str, path: Path, model: object, names: str) -> str:
         job.patience[names] = _patience(model)
     seconds = job.patience[names]
     try:
-        varied = _ranks_save_other_names(call, names)
+        varied = _others_may_come(call, names)
         if names in job.stages:
             seconds = _STAGE_SECONDS
         elif (call, names) in job.alone:
             seconds = _SHORT_SECONDS if varied else 0
         store = _announce(call, path, names)
+        if not varied and store.add("came", 0) > 1:  # perhaps late, so the others should wait for the next call
+            store_for(f"callers/{call}").add("others", 1)
         wait_until(lambda: store.check(["verdict"]), seconds)
         return str(store.compare_set("verdict", "", f"some {names}").decode())
     except RuntimeError:  # the job has failed, and this may be the save that rescues its work

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "format/layout/checked.h"
 #include "tools/python/native/convert.h"
 
 namespace ckpt::python {

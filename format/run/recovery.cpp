@@ -6,6 +6,18 @@
 #include "format/run/run_folder.h"
 
 namespace ckpt {
+namespace {
+
+// Step 0 needs no file: it is where a run begins.
+Result<Survey> survey_back(FileSystem& fs, const Path& folder, const Wanted& wanted, const Verifier& verify) {
+  if (wanted.step == 0) {
+    Listing listing = CKPT_TRY(list_run(fs, folder));
+    if (listing.find(0) == nullptr) return Survey{.listing = std::move(listing), .goes_back = true};
+  }
+  return survey_wanted(fs, folder, wanted, verify);
+}
+
+}  // namespace
 
 Result<Survey> RunFolder::survey(const Work& work, Ranks& ranks, const std::optional<Wanted>& wanted) const {
   JointReading reading(ranks, folder_, options_.check, work);
@@ -17,7 +29,7 @@ Result<Survey> RunFolder::survey(const Work& work, Ranks& ranks, const std::opti
     return Survey{.chosen = OpenStep{step, std::unique_ptr<Reader>(static_cast<Reader*>(chosen.release()))}};
   }
   const Verifier verify{options_.check, [&](const Reader& reader) { return reading.examine(reader, true); }};
-  Result<Survey> survey = wanted ? survey_wanted(fs_, folder_, *wanted, verify) : survey_run(fs_, folder_, verify);
+  Result<Survey> survey = wanted ? survey_back(fs_, folder_, *wanted, verify) : survey_run(fs_, folder_, verify);
   CKPT_TRY(reading.conclude(survey ? Result<const Source*>(survey->chosen ? survey->chosen->reader.get() : nullptr)
                                    : Failure(survey.error())));
   return survey;
@@ -39,7 +51,7 @@ Status RunFolder::resume(const Survey& survey, const Retention& retention, const
   CKPT_TRY(remove_temporaries(fs_, folder_ / kAsideName));
   Listing listing = survey.listing;
   if (survey.goes_back) {
-    CKPT_TRY(go_back(listing, survey.chosen.value().step));
+    CKPT_TRY(go_back(listing, survey.chosen ? survey.chosen->step : 0));
   } else if (const std::optional<Intent>& intent = listing.intent) {
     CKPT_TRY(finish_rollback(fs_, folder_, listing));
     record({"rolled_back", intent->step, say("Finished the rollback to step {}, which was cut short.", intent->step)});
@@ -133,7 +145,7 @@ Result<std::optional<Path>> RunFolder::go_back(Listing& listing, std::uint64_t s
     CKPT_TRY(finish_rollback(fs_, folder_, listing));
     listing = CKPT_TRY(list_run(fs_, folder_));
   }
-  if (listing.steps.back().step > step) {
+  if (!listing.steps.empty() && listing.steps.back().step > step) {
     std::vector<std::string> taken;
     if (CKPT_TRY(fs_.entry(aside)) != Entry::none) taken = CKPT_TRY(fs_.list(aside));
     listing.intent = Intent{step, next_rollback_name(taken)};

@@ -55,7 +55,7 @@ struct Skipped {
 
 struct Survey {
   Listing listing;
-  std::optional<OpenStep> chosen;  // none only in a folder without steps
+  std::optional<OpenStep> chosen;  // none in a folder without steps, and on the way back to the start
   std::vector<Skipped> skipped;    // the newer steps, newest first
   bool goes_back = false;          // the step was asked for, and the later ones are to be rolled back
 };

@@ -1,4 +1,4 @@
-"""Jobs of several ranks on this machine. They are forks of a process that has imported PyTorch, and start fast."""
+"""Jobs of one rank or several on this machine. They are forks of a process with PyTorch, and start fast."""
 
 import multiprocessing
 import os
@@ -25,9 +25,12 @@ def _be_a_rank(folder, rank, size, environment, function, arguments):
     import torch.distributed as dist
 
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "CKPT_TIMEOUT": "120"} | environment)
+    if "MASTER_ADDR" in environment:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     warnings.simplefilter("error", ckpt.CheckpointWarning)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    if size > 1:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     try:
         outcome = True, function(*arguments)
     except BaseException:
@@ -38,7 +41,7 @@ def _be_a_rank(folder, rank, size, environment, function, arguments):
         time.sleep(600)  # as a rank that goes on to other work
 
 
-def on_ranks(size, function, *arguments, environment=None, lost=()):
+def on_ranks(size, function, *arguments, environment=None, lost=(), context=_CONTEXT):
     """What the function returns on each rank. Those that are `lost` need not return, and give None.
 
     With lost="any" the job ends as soon as a rank has died, as under torchrun.
@@ -46,7 +49,7 @@ def on_ranks(size, function, *arguments, environment=None, lost=()):
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(size)]
         ranks = [
-            _CONTEXT.Process(target=_be_a_rank, args=(folder, rank, size, environment or {}, function, arguments))
+            context.Process(target=_be_a_rank, args=(folder, rank, size, environment or {}, function, arguments))
             for rank in range(size)
         ]
         needed = [rank for rank in range(size) if lost == "any" or rank not in lost]
@@ -70,6 +73,18 @@ def on_ranks(size, function, *arguments, environment=None, lost=()):
     assert not failures, "\n".join(failures)
     assert all(outcomes[rank] for rank in needed), f"exit codes {[process.exitcode for process in ranks]}"
     return [one and one[1] for one in outcomes]
+
+
+def launched(size, function, *arguments):
+    """As torchrun would start a framework's script, but in forks of this process, which has imported the framework.
+
+    Returns what rank 0 does, or None if a rank was killed.
+    """
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
+    environment |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
+    options = {"environment": environment if size > 1 else {}, "context": multiprocessing.get_context("fork")}
+    outcomes = on_ranks(size, function, *arguments, lost="any", **options)
+    return outcomes and outcomes[0]
 
 
 def refusal(call, *arguments, **options):

@@ -163,6 +163,18 @@ TEST_CASE_FIXTURE(RunFixture, "each rollback keeps what it takes away in a folde
   CHECK(read_file(folder / "aside" / "rollback_0001" / kLogName) == "{\"step\":2}\n{\"step\":3}\n");
 }
 
+TEST_CASE_FIXTURE(RunFixture, "a rollback to step 0 starts the run over, also if it was cut short") {
+  start_with({1, 2});
+  fail_calls("rename", step_file_name(2), 1);
+  CHECK(outcome(run->rollback(0, {})) == "IoError");
+  must(reopen());
+  CHECK(steps().empty());
+  CHECK(steps("aside/rollback_0001") == Steps{1, 2});
+  CHECK(must(run->rollback(0, {})) == std::nullopt);
+  must(reopen());
+  must(commit(1));
+}
+
 TEST_CASE_FIXTURE(RunFixture, "a rollback that was cut short holds for readers, and a resume finishes it") {
   start_with({1, 2, 3});
   fail_calls("rename", step_file_name(3), 1);

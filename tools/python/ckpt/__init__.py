@@ -40,8 +40,8 @@ _NEEDS_TORCH = {"load": "_io", "save": "_io", "Pickled": "_pickled", "ResumableL
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "dcp":
-            return importlib.import_module("ckpt.dcp")
+        if name in ("accelerate", "dcp", "lightning", "transformers"):
+            return importlib.import_module(f"ckpt.{name}")
         if name not in _NEEDS_TORCH:
             raise AttributeError(f"module 'ckpt' has no attribute {name!r}")
         return getattr(importlib.import_module(f"ckpt.{_NEEDS_TORCH[name]}"), name)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.utils import data
 
+from ckpt._loader_order import changes
+
 _Shape = dict[str, Any]  # what a ResumableLoader's order depends on
 # What only decides how the one order is handed out.
 _DIVISION = ("batch_size", "length", "drop_last", "num_samples", "num_replicas", "rank")
@@ -32,12 +34,8 @@ def why_not_divisible(loader: Any, then: _Shape, now: _Shape) -> str:
     plain += [] if batcher is None else [(batcher, data.BatchSampler)]
     if any(getattr(type(part), "__iter__", None) is not kind.__iter__ for part, kind in plain):  # type: ignore[attr-defined]
         return "only a DataLoader with a DistributedSampler can divide the rest of it anew"
-    changes = [
-        f"{key} {then.get(key)}, not {now.get(key)}"
-        for key in then | now
-        if key.rpartition(".")[2] not in _DIVISION and then.get(key) != now.get(key)
-    ]
-    return f"would give another order: it was saved with {'; '.join(changes)}" if changes else ""
+    then, now = ({key: one[key] for key in one if key.rpartition(".")[2] not in _DIVISION} for one in (then, now))
+    return f"would give another order: it was saved with {changed}" if (changed := changes(then, now)) else ""
 
 
 def samples_done(state: dict[str, Any]) -> int:

@@ -138,3 +138,12 @@ def validate(path: Path) -> dict[str, Any]:
         "warnings": [warning for report in reports for warning in report["warnings"]],
         "steps": reports,
     }
+
+
+def sync_folder(path: Path) -> None:
+    """Makes the names in it durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -76,3 +76,25 @@ def instance_of(kind: Any, data: Any) -> Any:
     for name, item in data.items():
         object.__setattr__(value, name, item)
     return value
+
+
+_Place = tuple[Any, ...]  # the keys and positions that lead to a value
+
+
+def classes_in(value: Any, place: _Place = ()) -> Iterator[tuple[_Place, str, str]]:
+    """Those that a value loses as plain data."""
+    if holds_data(type(value)):
+        yield place, *class_name(type(value))
+        value = data_of(value, "", whole=False)
+    if type(value) in (dict, list, tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from classes_in(part, (*place, key)) if type(key) in (str, int) else ()
+
+
+def with_classes(value: Any, classes: dict[_Place, type | None], place: _Place = ()) -> Any:
+    """The way back from plain data."""
+    if type(value) is dict:
+        value = {key: with_classes(part, classes, (*place, key)) for key, part in value.items()}
+    elif type(value) in (list, tuple):
+        value = type(value)(with_classes(part, classes, (*place, key)) for key, part in enumerate(value))
+    return instance_of(kind, value) if (kind := classes.get(place)) else value

@@ -27,7 +27,7 @@ from ckpt._model import class_of
 from ckpt._optimizer import Optimizers, by_name, unwrapped
 from ckpt._ranks import Ranks
 from ckpt._tensors import identity
-from ckpt._transport import all_come, place_in_job, store_for, wait_until
+from ckpt._transport import all_come, place_in_job, store_for, timeout_seconds, wait_until
 from ckpt._tree import MAX_DEPTH, child_key
 from ckpt._zero import is_zero
 
@@ -73,12 +73,18 @@ def ranks_for_a_run() -> Ranks:
     return Ranks(rank, size, all_come("run", "ckpt.Run")[0], "ckpt.Run") if size > 1 else Ranks()
 
 
-def _all_ranks(call: str) -> Ranks:
+@contextlib.contextmanager
+def all_ranks(call: str) -> Iterator[Ranks]:
+    if place_in_job()[1] == 1:
+        yield Ranks()
+        return
     job = _job()
     token, renew = all_come("call", call, job.ranks is None or not job.ranks.connected)
     if renew or job.ranks is None:
         job.ranks = Ranks(*place_in_job(), token, call)
-    return job.ranks
+    with job.ranks.in_step(closes=True):
+        job.ranks.meet(call)
+        yield job.ranks
 
 
 def _tensors_in(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -167,6 +173,20 @@ def _verdict(call: str, path: Path, model: object, names: str) -> str:
         return f"some {names}"
 
 
+def others_join_rank_0(call: str, path: Path) -> bool:
+    """For a call that a script makes on every rank, or on rank 0 alone."""
+    rank, size = place_in_job()
+    if size == 1:
+        return False
+    others_call = store_for(f"callers/{call}").add("others", int(rank > 0))
+    store, job = _announce(call, path, ""), _job()
+    wait_until(
+        lambda: store.check(["verdict"]), timeout_seconds() if others_call else job.patience.get(call, _PLAIN_SECONDS)
+    )
+    job.patience[call] = 0
+    return bool(store.compare_set("verdict", "", "alone") != b"alone")
+
+
 def _all_others_come(call: str, path: Path, model: object, names: str, is_part_of_file: Callable[[], bool]) -> bool:
     if call == LOAD and not is_part_of_file():
         return False
@@ -208,9 +228,7 @@ def ranks_for(
             stack.close()
             yield Ranks()
             return
-        ranks = _all_ranks(call)
-        stack.enter_context(ranks.in_step(closes=True))
-        ranks.meet(call)
+        ranks = stack.enter_context(all_ranks(call))
         yield ranks if _have_one_file(ranks, path, sharded) else Ranks()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ckpt._boxes import check_boxes, not_boxes
@@ -38,6 +39,7 @@ class ModelView:
     weights: list[Weight] = field(default_factory=list)  # the state dict's tensors: own ones, or what hooks made
     by_identity: dict[Hashable, Weight] = field(default_factory=dict)
     others: dict[str, Any] = field(default_factory=dict)  # its other values, such as get_extra_state() gives
+    quantised: set[str] = field(default_factory=set)  # the keys of 4-bit weights, whose scales are left out
     derived: bool = False  # whether hooks made any of its values
 
     def name_of(self, key: str) -> str:
@@ -118,6 +120,19 @@ def _is_detached(value: Tensor, own: Tensor) -> bool:
     return (bool(oddity(own)) or own.numel() == 0) and value.shape == own.shape
 
 
+def _without_scales(view: ModelView) -> None:
+    """A 4-bit weight of bitsandbytes stands for its codes. Its module saves the scales too, but cannot load them."""
+    view.quantised = {key for key, tensor in view.own.items() if "Params4bit" in class_names(tensor)}
+    for key in view.quantised:
+        with torch._C.DisableTorchFunctionSubclass():
+            view.own[key] = nn.Parameter(view.own[key].data, requires_grad=False)
+    for key in list(view.state_dict) if view.quantised else ():
+        if key in view.quantised:
+            view.state_dict[key] = view.own[key].detach()
+        elif key.rpartition(".weight.")[0] + ".weight" in view.quantised:
+            del view.state_dict[key]
+
+
 def view_model(model: nn.Module) -> ModelView:
     if not isinstance(model, nn.Module):
         raise Error("BadUsage", f"the model is a {type(model).__name__}. Give a module; several go in a ModuleDict.")
@@ -127,6 +142,7 @@ def view_model(model: nn.Module) -> ModelView:
     view.own = {
         child_key(path, name): one for path, module in view.modules.items() for name, one in own_tensors(module)
     }
+    _without_scales(view)
     for key, tensor in view.own.items():
         check_boxes(key, tensor)
     owns = {identity(tensor): tensor for tensor in reversed(view.own.values())}

@@ -47,7 +47,7 @@ def _plain(value: Any, key: str, depth: int = 0) -> Any:
     raise unstorable(key, f"it is a {type(value).__name__}, and a log holds numbers, text, lists and dicts.")
 
 
-def tell(events: list[tuple[str, bool]], on_event: OnEvent | None) -> None:
+def tell(events: list[tuple[str, bool]], on_event: OnEvent) -> None:
     """A fault in the program's monitoring must not cost a save, so it is only a warning."""
     to_warn = []
     for line, is_warning in events:
@@ -57,8 +57,7 @@ def tell(events: list[tuple[str, bool]], on_event: OnEvent | None) -> None:
         _logger.log(level, "%s", event["message"], extra={"event": event})
         to_warn += [event["message"]] if is_warning else []
         try:
-            if on_event:
-                on_event(json.loads(line))
+            on_event(json.loads(line))
         except Exception as error:
             to_warn.append(printable(f"on_event has raised {error!r} at the event {event['event']}."))
     for message in to_warn:

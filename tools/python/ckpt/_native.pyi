@@ -9,6 +9,7 @@ from ckpt._errors import Error
 from ckpt._manifest import Manifest
 
 VERSION: str
+MAGIC: bytes  # with which a .ckpt file starts
 MODEL_KEYS: list[str]  # under which a tree usually has its model's state dict, the likeliest first
 MOMENTS: tuple[str, str]  # their keys in an optimizer's state
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ckpt import _native
+from ckpt._elastic import find_twins
 from ckpt._held import GENERATOR_TYPES, held_by
 from ckpt._loader import ResumableLoader
 from ckpt._loading import Load
@@ -13,8 +14,11 @@ from ckpt._model import view_model
 from ckpt._object_load import bind_objects
 from ckpt._objects import GENERATORS, accessors, global_generators
 from ckpt._optimizer import Optimizers, OptimizerView, TorchOptimizer, unwrapped, view_optimizer, view_optimizers
-from ckpt._peers import Peers
+from ckpt._peers import Peers, consult
+from ckpt._ranks import Ranks
+from ckpt._saving import draft_model
 from ckpt._stored import Stored
+from ckpt._tensors import Draft
 from ckpt._tree import entries_of
 
 
@@ -31,7 +35,7 @@ def _held(model: nn.Module, optimizers: list[OptimizerView], objects: dict[str, 
     return found
 
 
-def gather_states(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> dict[str, Any]:
+def _gather_states(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> dict[str, Any]:
     """This rank's state of each object by its keyword, and that of the global generators under GENERATORS.
 
     What the model, an optimizer or an object holds in its attributes is there too, by its path.
@@ -50,7 +54,16 @@ def gather_states(model: nn.Module, optimizer: Optimizers, objects: dict[str, An
     return states | {GENERATORS: global_generators()}
 
 
-def generators_among(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> dict[str, Any]:
+def draft_step(
+    step: int, model: nn.Module, optimizer: Optimizers, objects: dict[str, Any], *, extra: Any, frozen: bool
+) -> Draft:
+    values = {"extra": extra, "objects": _gather_states(model, optimizer, objects)}
+    draft = draft_model(model, optimizer, values, frozen=frozen, objects=objects)
+    draft.manifest.step = step
+    return draft
+
+
+def _generators_among(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> dict[str, Any]:
     """By keyword or by path, those of loaders included."""
     found = objects | _held(model, view_optimizers(optimizer, None), objects)
     for name, value in objects.items():
@@ -78,32 +91,46 @@ class Resume:
         self._loading.apply()
 
 
+def check_storable(model: nn.Module, optimizer: Optimizers, objects: dict[str, Any]) -> None:
+    """Refuses, before any training, what no step could hold."""
+    view = view_model(model)
+    view_optimizers(optimizer, view)
+    view.check_storable(once_run=True)
+    for name, value in objects.items():
+        if value is not None:
+            accessors(name, value)
+
+
+def peers_of(ranks: Ranks, checkpoint: _native.Checkpoint, model: nn.Module) -> Peers:
+    return consult(ranks, checkpoint, lambda: view_model(model).named_state_dict())
+
+
 def plan_resume(
-    newest: _native.Checkpoint | None,
+    ranks: Ranks,
+    step: _native.Checkpoint,
     model: nn.Module,
     optimizer: Optimizers,
     objects: dict[str, Any],
     *,
     strict: bool,
-    peers: Peers,
-    twins: dict[str, int | None] | None = None,
-) -> Resume | None:
-    """Refuses what could not be saved and what does not fit `newest`, a verified step. It changes nothing.
-
-    With `twins`, from find_twins(), the step may be of another number of ranks.
-    """
-    view = view_model(model)
-    optimizers = view_optimizers(optimizer, view)
+    elastic: bool,
+) -> Resume:
+    """Collective. Refuses what does not fit the verified step, and changes nothing."""
     objects = {name: value for name, value in objects.items() if value is not None}
-    for name, value in objects.items():
-        accessors(name, value)
-    if newest is None:
-        view.check_storable(once_run=True)
-        return None
-    loading = Load(Stored(newest, peers), strict=strict)
-    loading.bind_model(view, loading.source.model(view.keys))
-    loading.bind_optimizers(optimizers)
-    bind_objects(loading, objects, _held(model, optimizers, objects), twins)
-    extra = loading.source.extra()
-    loading.mismatches.settle()
-    return Resume(loading.source.manifest.step or 0, extra, loading)
+    peers = peers_of(ranks, step, model)
+    twins = find_twins(ranks, lambda: _generators_among(model, optimizer, objects)) if elastic else None
+
+    def plan() -> Resume:
+        view = view_model(model)
+        optimizers = view_optimizers(optimizer, view)
+        for name, value in objects.items():
+            accessors(name, value)
+        loading = Load(Stored(step, peers), strict=strict)
+        loading.bind_model(view, loading.source.model(view.keys))
+        loading.bind_optimizers(optimizers)
+        bind_objects(loading, objects, _held(model, optimizers, objects), twins)
+        extra = loading.source.extra()
+        loading.mismatches.settle()
+        return Resume(loading.source.manifest.step or 0, extra, loading)
+
+    return ranks.agree(plan)

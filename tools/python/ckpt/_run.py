@@ -8,24 +8,22 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ckpt import _native
+from ckpt._accelerator import unpack
 from ckpt._arguments import WantedStep, count, wanted_step
 from ckpt._continuing import extra_of, plan_start
-from ckpt._elastic import find_twins
 from ckpt._errors import Error, printable
 from ckpt._file import Path, open_checkpoint
 from ckpt._meeting import ranks_for_a_run
-from ckpt._model import view_model
 from ckpt._monitoring import OnEvent, log_line, tell
 from ckpt._optimizer import Optimizers
-from ckpt._peers import Peers, consult
-from ckpt._resuming import Resume, gather_states, generators_among, is_a_step, plan_resume
-from ckpt._saving import draft_model
+from ckpt._resuming import Resume, check_storable, draft_step, is_a_step, peers_of, plan_resume
 from ckpt._sharing import shard_of
 from ckpt._stopping import Signals, StopListener, signal_numbers
 from ckpt._stored import Stored
@@ -86,7 +84,7 @@ class Run:
         self._resumed = False
         self._closed = False  # to new calls
         self._shut = False  # and the folder is let go of
-        self._ranks = ranks_for_a_run()
+        self._ranks = self._join_ranks()
         self._check_replicas = bool(check_replicas)
         self._saving = False  # whether a save of several ranks has yet to be collected
         try:
@@ -97,6 +95,8 @@ class Run:
         self._stop = StopListener(signals)
         # Unlike atexit, this also runs when a worker of multiprocessing ends, and never in a fork of this process.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
+
+    _join_ranks = staticmethod(ranks_for_a_run)
 
     def __enter__(self) -> "Run":
         return self
@@ -209,7 +209,11 @@ class Run:
             self._collect(0) if self._ranks.size == 1 else self._tell()
 
     def _tell(self) -> None:
-        tell(self._folder.events(), self._on_event)
+        tell(self._folder.events(), self._hear)
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if self._on_event:
+            self._on_event(event)
 
     def _collect(self, milliseconds: int) -> bool:
         """Whether no save is under way after up to this long. It raises the failure of one that has ended."""
@@ -266,22 +270,20 @@ class Run:
     ) -> Resume | None:
         ranks = self._ranks
         start = newest or (self._open_start() if self._start else None)
-        peers = consult(ranks, start, lambda: view_model(model).named_state_dict()) if start else Peers()
-        twins = find_twins(ranks, lambda: generators_among(model, optimizer, objects)) if start and elastic else None
-
-        def plan() -> Resume | None:
-            if start and not newest and not is_a_step(start):
-                return plan_start(start, model, optimizer, objects, strict=strict, step=self._start_step, peers=peers)
-            if start and not newest and self._start_step is not None:
-                why = "this is a step of a run, which keeps its number: leave continue_at= out."
-                raise Error("BadUsage", why, path=start.path)
-            return plan_resume(start, model, optimizer, objects, strict=strict, peers=peers, twins=twins)
-
-        return ranks.agree(plan)
+        if start is None:
+            ranks.agree(lambda: check_storable(model, optimizer, objects))
+            return None
+        if not newest and not is_a_step(start):
+            plan = partial(plan_start, start, model, optimizer, objects, peers=peers_of(ranks, start, model))
+            return ranks.agree(lambda: plan(strict=strict, step=self._start_step))
+        if not newest and self._start_step is not None:
+            why = "this is a step of a run, which keeps its number: leave continue_at= out."
+            raise Error("BadUsage", why, path=start.path)
+        return plan_resume(ranks, start, model, optimizer, objects, strict=strict, elastic=elastic)
 
     def resume(
         self,
-        model: nn.Module,
+        model: Any,
         optimizer: Optimizers = None,
         *,
         step: WantedStep = None,
@@ -303,7 +305,8 @@ class Run:
             self._ranks.meet("run.resume")
             newest = self._survey(wanted_step(step))
             self._chosen = {}
-            plan = self._plan(newest, model, optimizer, objects, strict=strict, elastic=elastic)
+            parts = self._ranks.agree(lambda: unpack(model, optimizer, objects, saving=False))
+            plan = self._plan(newest, *parts, strict=strict, elastic=elastic)
             if plan is not None:
                 self._ranks.agree(plan.apply)
                 self.extra = plan.extra
@@ -319,7 +322,7 @@ class Run:
     def save(
         self,
         step: int,
-        model: nn.Module,
+        model: Any,
         optimizer: Optimizers = None,
         *,
         extra: Any = None,
@@ -328,23 +331,23 @@ class Run:
     ) -> None:
         """Saves in the background, and returns once the state is safe to change.
 
+        The model is a module, or an Accelerator, which stands for all that it has prepared or registered.
         Each further keyword is a scheduler, a scaler, a ResumableLoader, a generator, or anything with state_dict().
         A failure in the background is raised by the next call, or on leaving the `with` block.
         """
-        step, called = count("a step", step), time.monotonic()
+        step = count("a step", step)
+        self._save(
+            step, lambda: draft_step(step, *unpack(model, optimizer, objects, saving=True), extra=extra, frozen=frozen)
+        )
+
+    def _save(self, step: int, make_draft: Callable[[], Draft]) -> None:
+        called = time.monotonic()
         with self._call("save"):
             self._ranks.meet(f"run.save for step {step}")
             if not self._resumed:
                 self._begin_new_run()
             self._chosen = {}
             self._collect_together()
-
-            def make_draft() -> Draft:
-                values = {"extra": extra, "objects": gather_states(model, optimizer, objects)}
-                draft = draft_model(model, optimizer, values, frozen=frozen, objects=objects)
-                draft.manifest.step = step
-                return draft
-
             shard = shard_of(self._ranks, self._ranks.agree(make_draft), check_replicas=self._check_replicas)
             self._start_save(shard, called)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpt._boxes import is_distributed
+from ckpt._errors import unstorable
 from ckpt._manifest import Group, Member, Omitted, Optimizer, Ref, Slot, Storage
 from ckpt._model import ModelView, Weight, usual_version, view_model
 from ckpt._native import MOMENTS
@@ -153,6 +154,9 @@ def draft_model(
     """The metadata is `values`, less those that are None, and what the model, the optimizers and the objects add."""
     view = view_model(model)
     view.check_storable()
+    if frozen and view.quantised:
+        way_out = "Give frozen=False, which keeps only its digest."
+        raise unstorable(view.name_of(min(view.quantised)), f"it is quantised by bitsandbytes. {way_out}")
     views = view_optimizers(optimizers, view)
     given = [one.state_dict for one in views if one.holder is None]
     views = [one for one in views if one.holder is None or not one.is_saved_in(given)]

@@ -29,6 +29,10 @@ class Step(int):
     kept: list[str]  # why
 
 
+def step_name(step: int) -> str:
+    return f"step_{step:08}.ckpt"
+
+
 def _step_of(entry: dict[str, Any]) -> Step:
     step = Step(entry["step"])
     vars(step).update(entry, path=pathlib.Path(entry["path"]))

@@ -1,105 +1,199 @@
-"""For Hugging Face: use `ckpt.transformers.Trainer` in place of `transformers.Trainer`."""
+"""For Hugging Face: `from ckpt.transformers import Trainer` in place of `from transformers import Trainer`."""
 
+import contextlib
+import json
+import os
 import pathlib
-import tempfile
+import re
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
+import torch
 import transformers
-from transformers.trainer_callback import ExportableState
+import transformers.trainer
 
-from ckpt._errors import Error
-from ckpt._objects import global_generators, set_global_generators
-from ckpt._run import Run
+from ckpt._accelerator import check_supported, follow
+from ckpt._errors import Error, printable
+from ckpt._io import load
+from ckpt._loader_order import wrapper_names
+from ckpt._meeting import all_ranks
+from ckpt._trainer_loop import Training
+from ckpt._trainer_state import check_settings, is_same_trial, saving_into, settings_of, trial_settings
+from ckpt._trainer_steps import TrainerSteps
+from ckpt._trainer_takeover import damage_in, newest_whole, state_in
 
-_STATE_FILE = "trainer_state.json"
+__all__ = ["Trainer"]
+
+_VERSIONS = (4, 57), (6, 0)  # from, and below
+_PRIVATE = ("_inner_training_loop", "_get_output_dir", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
+_RUN_FILES = ("step_*.ckpt*", "DONE_*", "log.jsonl*", "events.jsonl", ".lock", "ROLLBACK*", "aside/*", "_resume/*")
+
+_logger = transformers.logging.get_logger("transformers.trainer")
 
 
-class _StopOnSigterm(transformers.TrainerCallback):
-    def __init__(self, run: Run) -> None:
-        self._run = run
+def _check_version() -> None:
+    version = tuple(map(int, re.findall(r"[0-9]+", transformers.__version__)[:2]))
+    missing = [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]
+    missing += [name for name in ("skip_first_batches",) if not hasattr(transformers.trainer, name)]
+    if missing or not _VERSIONS[0] <= version < _VERSIONS[1]:
+        why = f"its Trainer has no {missing[0]}" if missing else "only 4.57 and 5 are known to resume as ckpt expects"
+        raise Error("Unsupported", f"a resume could go wrong with transformers {transformers.__version__}: {why}.")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._run.stop_requested:
-            control.should_save = control.should_training_stop = True
+
+@contextlib.contextmanager
+def _uploads_without_the_run() -> Iterator[None]:
+    """The Trainer uploads all of output_dir but its own checkpoints, and has no setting for that."""
+
+    def upload_folder(upload: Any, **options: Any) -> Any:
+        if options.get("ignore_patterns"):
+            ours = [start + name for name in _RUN_FILES for start in ("", "*/")]
+            options["ignore_patterns"] = [*options["ignore_patterns"], *ours]
+        return upload(**options)
+
+    class Api:
+        def __init__(self, make: Any) -> None:
+            self._api = make()
+            self.upload_folder = partial(upload_folder, self._api.upload_folder)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._api, name)
+
+    module = vars(transformers.trainer)
+    wrappers: dict[str, Any] = {"upload_folder": upload_folder, "hf_api": Api}
+    if not (patches := {name: partial(wrap, module[name]) for name, wrap in wrappers.items() if name in module}):
+        raise Error("Unsupported", f"transformers {transformers.__version__} would upload the run's own files.")
+    with mock.patch.dict(module, patches):
+        yield
 
 
 class Trainer(transformers.Trainer):
     """Keeps its checkpoints as a run folder in `output_dir`, and train() goes on from the newest that verifies.
 
-    A subclass of the usual Trainer gets the same from `class Mine(ckpt.transformers.Trainer, SFTTrainer)`.
+    It is a mixin too, which comes first: `class Mine(ckpt.transformers.Trainer, SFTTrainer): pass`.
     """
 
+    _training: Training | None = None
+    _finished_calls = 0  # of train()
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        settings = self.args
-        refused = [
-            name
-            for name in ("load_best_model_at_end", "save_only_model", "deepspeed", "fsdp")
-            if getattr(settings, name)
-        ]
-        if refused or resume_from_checkpoint not in (None, True):
-            what = refused[0] if refused else "resume_from_checkpoint other than True"
-            raise Error("BadUsage", f"{what} is not supported: this Trainer always goes on from the run in output_dir.")
-        with (
-            Run(str(settings.output_dir), settings.save_total_limit or 0) as self._run,
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            # The Trainer learns from this file how far it was, and asks the methods below for all else.
-            extra = self._run.peek()
-            self._check_start(extra)
-            self._saved_step: int | None = None
-            if extra is not None:
-                pathlib.Path(folder, _STATE_FILE).write_text(extra["trainer_state"], encoding="utf-8")
-            stopper = _StopOnSigterm(self._run)
-            self.callback_handler.callbacks.append(stopper)
-            try:
-                return super().train(None if extra is None else folder, *args, **options)
-            finally:
-                self.callback_handler.callbacks.remove(stopper)
+        """The run's newest step goes before `resume_from_checkpoint`, so that the same call resumes after a kill."""
+        _check_version()
+        check_supported(self.accelerator)
+        if self.args.save_on_each_node and self.args.world_size > 1:
+            raise Error("Unsupported", "save_on_each_node is not supported: the ranks write one file on a shared disk.")
+        self._resume_from, self._has_run_out_of_memory = resume_from_checkpoint, False
+        return super().train(None, *args, **options)
 
-    def _data_order(self) -> dict[str, Any]:
-        names = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
-        return {name: getattr(self.args, name) for name in names}
+    def _run_folder(self, trial: Any) -> str:
+        """A trainer that has finished trains anew when it is called again, so that gets a folder of its own."""
+        earlier = 0 if trial is not None else self._finished_calls - bool(self._resume_from)
+        return os.path.join(self._get_output_dir(trial), *([f"_train_{earlier + 1}"] if earlier > 0 else []))
 
-    def _check_start(self, extra: Any) -> None:
-        folder = str(self.args.output_dir)
-        if extra is None and any(pathlib.Path(folder).glob("checkpoint-*")):
-            why = "this holds another Trainer's checkpoints. Finish that run as it began, or use another output_dir."
-            raise Error("AlreadyExists", why, path=folder)
-        for name, value in self._data_order().items() if extra else ():
-            if extra["data_order"][name] != value:
-                why = f"{name} was {extra['data_order'][name]} and is {value}, so the wrong data would be skipped."
-                raise Error("FlagChanged", why, path=folder)
+    def _usual_checkpoint(self, steps: TrainerSteps, named: str | None) -> str | None:
+        def find() -> str | None:
+            if named and (why := damage_in(pathlib.Path(named))):
+                raise Error("NoUsableStep", printable(why), path=named)
+            return named or newest_whole(steps.folder)
 
-    def _objects(self) -> dict[str, Any]:
-        return {"scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
+        with all_ranks("Trainer.train") as ranks:
+            return ranks.all_gather(ranks.agree(lambda: None if ranks.rank else find()))[0]
+
+    def _choose_start(
+        self, stack: contextlib.ExitStack, settings: dict[str, Any], trial: Any
+    ) -> tuple[TrainerSteps, dict[str, Any] | None, str | None]:
+        """The run, and either the `extra` of a step to resume or a checkpoint of the usual Trainer's."""
+        named = os.fspath(self._resume_from) if isinstance(self._resume_from, str | os.PathLike) else None
+        is_usual = named is not None and os.path.isdir(named) and not any(pathlib.Path(named).glob("step_*.ckpt"))
+        start = None if is_usual or self._has_run_out_of_memory else named
+        steps = TrainerSteps(self._run_folder(trial), self.args, stack, start)
+        extra = steps.extra
+        if extra is not None and "trainer_state" not in extra:
+            raise Error("BadUsage", "this step was not saved by ckpt's Trainer.", path=named or str(steps.folder))
+        is_cut_short = extra is not None and extra.get("model_only") and not extra["finished"]
+        if extra is None or is_cut_short or self._has_run_out_of_memory:
+            return steps, None, self._usual_checkpoint(steps, named if is_usual else None)
+        if trial is not None and not is_same_trial(extra, settings):
+            return steps, None, None
+        check_settings(extra, settings, str(steps.folder), ignores_data=self.args.ignore_data_skip)
+        return steps, extra, None
+
+    def _inner_training_loop(self, batch_size: Any = None, *args: Any, **options: Any) -> Any:
+        """With auto_find_batch_size it is called again after running out of memory, and then begins at step 0."""
+        trial = options.get("trial")
+        settings = settings_of(self) | {"trial": trial_settings(trial)}
+        with contextlib.ExitStack() as stack:
+            steps, extra, usual = self._choose_start(stack, settings, trial)
+            state = json.loads(extra["trainer_state"]) if extra else state_in(usual) if usual else {}
+            found = state.get("train_batch_size") if self.args.auto_find_batch_size else None
+            if found is None or batch_size <= found or self._has_run_out_of_memory:
+                self._has_run_out_of_memory = True  # if there is another call
+                training = Training(self, steps, settings, extra, partial(self._save_as_usual, trial))
+                stack.enter_context(mock.patch.object(self, "_training", training))
+                options["resume_from_checkpoint"] = training.enter(stack, usual)
+                if usual and not self.is_fsdp_enabled:
+                    self._load_from_checkpoint(usual)
+                steps.clear_staging()
+                result = super()._inner_training_loop(batch_size, *args, **options)
+                steps.clear_staging()
+                self._finished_calls += training.is_finished and trial is None and not self._resume_from
+                return result
+        raise torch.OutOfMemoryError(f"An earlier start ran out of memory. It found a batch size of {found}.")
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        return self._training.follow(loader) if self._training else loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Workers that persist draw their seed only once."""
+        loader = super().get_eval_dataloader(eval_dataset)
+        if self._training and self.args.dataloader_persistent_workers and wrapper_names(loader):
+            self._training.eval_loaders.add(eval_dataset if isinstance(eval_dataset, str) else "eval", follow(loader))
+        return loader
+
+    def set_initial_training_values(self, *args: Any, **options: Any) -> Any:
+        epochs, *others, max_steps = super().set_initial_training_values(*args, **options)
+        if self._training and self._training.has_nothing_to_do(max_steps):
+            _logger.warning(printable(f"The run in {self.args.output_dir} has finished, so there is nothing to train."))
+            epochs = 0
+        return epochs, *others, max_steps
+
+    def _save_as_usual(self, trial: Any) -> None:
+        super()._save_checkpoint(self.model_wrapped, trial)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._saved_step == self.state.global_step:  # asked for at the end of a step, and of its epoch
+        if self._training is None:
+            super()._save_checkpoint(model, trial)
             return
-        self._saved_step = self.state.global_step
-        self.store_flos()
-        for callback in [*self.callback_handler.callbacks, self.control]:
-            if isinstance(callback, ExportableState):
-                known: Any = self.state.stateful_callbacks
-                name, state = type(callback).__name__, callback.state()
-                known[name] = [*known[name], state] if isinstance(known.get(name), list) else state
-        with tempfile.TemporaryDirectory() as folder:
-            self.state.save_to_json(str(pathlib.Path(folder, _STATE_FILE)))
-            extra = {
-                "trainer_state": pathlib.Path(folder, _STATE_FILE).read_text(encoding="utf-8"),
-                "data_order": self._data_order(),
-            }
-        is_adapter = hasattr(self.model, "peft_config")
-        self._run.save(
-            self.state.global_step, model, self.optimizer, extra=extra, frozen=not is_adapter, **self._objects()
-        )
+        if self.args.push_to_hub and self.args.hub_strategy != "end":
+            self._push(self._training.steps, trial)
+        self._training.ask_for_save()
+
+    def _push(self, steps: TrainerSteps, trial: Any) -> None:
+        """The Hub gets the files of the usual checkpoint, which stay for as long as an upload may need them."""
+        under_way = getattr(self, "push_in_progress", None)
+        if under_way is None or under_way.is_done():
+            steps.clear_staging()
+        self.accelerator.wait_for_everyone()
+        with saving_into(self, str(steps.staging)), _uploads_without_the_run():
+            self._save_as_usual(trial)
+
+    def push_to_hub(self, *args: Any, **options: Any) -> Any:
+        with _uploads_without_the_run():
+            return super().push_to_hub(*args, **options)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The weights come later, with the optimizer."""
+        """A step's weights come later, with its optimizer. ckpt.load knows the names that save_pretrained changes."""
+        if self._training and self._training.resumes_a_step:
+            return
+        if self.is_fsdp_enabled or hasattr(self.model, "peft_config") or self._training is None:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            load(resume_from_checkpoint, self.model)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self._saved_step = self._run.resume(self.model_wrapped, self.optimizer, **self._objects())
-        self._generators = global_generators()
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        set_global_generators(self._generators)
+    def _load_best_model(self) -> None:
+        if self._training:
+            self._training.end()
+        best = str(self.state.best_model_checkpoint)
+        load(best, self.model) if best.endswith(".ckpt") else super()._load_best_model()

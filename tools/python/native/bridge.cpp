@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "format/file/frame.h"
 #include "tools/python/native/ranks.h"
 
 namespace ckpt::python {
@@ -73,6 +74,7 @@ std::byte* address_of(nb::handle number) { return static_cast<std::byte*>(PyLong
 
 NB_MODULE(_native, module) {
   module.attr("VERSION") = CKPT_VERSION;
+  module.attr("MAGIC") = nanobind::bytes(ckpt::kMagic.data(), ckpt::kMagic.size());
   ckpt::python::bind_checkpoint(module);
   ckpt::python::bind_ranks(module);
   ckpt::python::bind_readers(module);

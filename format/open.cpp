@@ -29,6 +29,8 @@ Opened open_file(FileSystem& fs, const Path& path, const OpenOptions& options) {
 
 Opened open_one(FileSystem& fs, const Path& path, const OpenOptions& options, bool verify = false) {
   const bool folder = CKPT_TRY(fs.entry(path)) == Entry::folder;
+  // Where a framework wants a folder for each checkpoint, Python's adapters put their one file in it.
+  if (folder && fs.entry(path / "state.ckpt") == Entry::file) return open_one(fs, path / "state.ckpt", options, verify);
   Opened source = folder ? foreign::open_foreign_folder(fs, path, options.param_names) : open_file(fs, path, options);
   if (source && verify) CKPT_TRY(examine_as_told(**source, options, false).and_then(&Examination::verdict));
   return at(path.native(), std::move(source));

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import torch
+import torch._dynamo  # or each fork would import it with its first optimizer
 from support.jobs import launched
 
 
@@ -43,6 +44,15 @@ def seed_all(seed):
         seeder(seed)
 
 
+def shard_on_cpus(**options):
+    """Accelerate chooses FSDP only on GPUs, so it is told that it has chosen it."""
+    import accelerate
+
+    state = accelerate.Accelerator(cpu=True).state
+    state.distributed_type = accelerate.PartialState().distributed_type = accelerate.DistributedType.FSDP
+    state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, **options)
+
+
 def die():
     """Once a save that is under way has had a moment. It need not have ended."""
     time.sleep(0.05)
@@ -59,6 +69,16 @@ def bits(value):
     return [bits(part) for part in value] if isinstance(value, list | tuple) else value
 
 
+def differences(ours, theirs, place=()):
+    if type(ours) is type(theirs) and isinstance(ours, dict | list | tuple) and len(ours) == len(theirs):
+        pairs = [list(one.items() if isinstance(one, dict) else enumerate(one)) for one in (ours, theirs)]
+        if [key for key, _ in pairs[0]] == [key for key, _ in pairs[1]]:
+            return [
+                found for (key, a), (_, b) in zip(*pairs, strict=True) for found in differences(a, b, (*place, key))
+            ]
+    return [] if ours == theirs else [place]
+
+
 def assert_survives(script, tmp_path, kills, size=1):
     """`script(ours, folder, kill)` returns how many batches it has trained on, and what it has ended with.
 
@@ -68,7 +88,7 @@ def assert_survives(script, tmp_path, kills, size=1):
     for kill in kills:
         assert launched(size, script, True, tmp_path / "ours", kill) is None
     rest, outcome = launched(size, script, True, tmp_path / "ours", None)
-    assert outcome == expected
+    assert differences(outcome, expected) == []
     assert rest < whole, "it began anew"
     assert launched(size, script, True, tmp_path / "ours", None) == (0, expected)
     return expected

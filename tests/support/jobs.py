@@ -27,6 +27,9 @@ def _be_a_rank(folder, rank, size, environment, function, arguments):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "CKPT_TIMEOUT": "120"} | environment)
     if "MASTER_ADDR" in environment:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    if state := sys.modules.get("accelerate.state"):  # as another test has left it in the parent
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
     torch.set_num_threads(1)
     warnings.simplefilter("error", ckpt.CheckpointWarning)
     if size > 1:

@@ -14,7 +14,7 @@ torch = cli.need_module("torch")
 accelerate = cli.need_module("accelerate")
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration  # noqa: E402
 from ckpt.accelerate import Accelerator  # noqa: E402
-from support.frameworks import Noisy, Stream, assert_survives, bits, die, network, seed_all  # noqa: E402
+from support.frameworks import Noisy, Stream, assert_survives, bits, die, network, seed_all, shard_on_cpus  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
@@ -41,17 +41,21 @@ class Job:
     def __init__(self, kind, *, loading=None, rows=Noisy, loader=None, models=1, shards=False, **options):
         size, loading = int(os.environ.get("WORLD_SIZE", 1)), loading or {}
         self.accelerator = kind(cpu=True, dataloader_config=DataLoaderConfiguration(**loading), **options)
-        if shards:  # Accelerate shards only on GPUs, unless it is told that it has done so
-            self.accelerator.state.distributed_type = accelerate.DistributedType.FSDP
-            self.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+        assert self.accelerator.num_processes == size
+        if shards:
+            shard_on_cpus()
         seed_all(0)
         data = rows(19 * (1 if loading.get("split_batches") else size))
-        loaders = DataLoader(data, 4, shuffle=isinstance(data, Noisy), **loader or {}), DataLoader(Noisy(8), 4, True)
+        loaders = (
+            DataLoader(data, 4, shuffle=not isinstance(data, Stream), **loader or {}),
+            DataLoader((steady if rows is steady else Noisy)(8), 4, True),
+        )
         self.trained = []
         for _ in range(models):
             optimizer = torch.optim.AdamW((model := network()).parameters(), 0.05)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
             self.trained.append(self.accelerator.prepare(model, optimizer, scheduler))
+        assert shards == hasattr(next(self.trained[0][0].parameters()), "full_tensor")
         self.loader, self.val_loader = self.accelerator.prepare(*loaders)
         self.tally, self.average, self.count = Tally(), torch.optim.swa_utils.AveragedModel(network()), 0
         self.accelerator.register_for_checkpointing(self.tally, self.average)
@@ -66,7 +70,9 @@ class Job:
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-        self.average.module[0].bias.data += next(iter(self.val_loader)).mean()
+        # To Accelerate, a loader that was left early stays the one that decides when to synchronise.
+        looks = next if self.accelerator.gradient_accumulation_steps == 1 else lambda batches: torch.cat(list(batches))
+        self.average.module[0].bias.data += looks(iter(self.val_loader)).mean()
         self.tally.batches += 1
         self.count += 1
 
@@ -121,7 +127,10 @@ OPTIONS = {
     "split_batches": {"loading": {"split_batches": True}},
     "even_batches": {"loading": {"even_batches": False}},
     "stream": {"rows": lambda size: Stream(Noisy(size))},
-    "use_stateful_dataloader": {"loading": {"use_stateful_dataloader": True, "use_seedable_sampler": True}},
+    "use_stateful_dataloader": {
+        "rows": steady,
+        "loading": {"use_stateful_dataloader": True, "use_seedable_sampler": True},
+    },
     "persistent_workers": {"loader": {"num_workers": 2, "persistent_workers": True}},
     "gradient_accumulation_steps": {"gradient_accumulation_steps": 2},
     "mixed_precision": {"mixed_precision": "bf16"},

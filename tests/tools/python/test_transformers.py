@@ -16,7 +16,7 @@ from support.runs import step_file, steps
 torch = cli.need_module("torch")
 transformers = cli.need_module("transformers")
 import ckpt.transformers  # noqa: E402, F811
-from support.frameworks import Stream, assert_survives, bits, die  # noqa: E402
+from support.frameworks import Stream, assert_survives, bits, die, shard_on_cpus  # noqa: E402
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.filterwarnings("ignore")]
 slow = pytest.mark.slow
@@ -66,6 +66,7 @@ def trainer_of(ours, folder, kill=None, *, base=transformers.Trainer, given=dict
     parts = {"train_dataset": rows_of(), "eval_dataset": rows_of(4, 1), "data_collator": masking} | given()
     parts |= {} if parts.keys() & {"model", "model_init"} else {"model": llama()}
     trainer = (type("Mine", (ckpt.transformers.Trainer, base), {}) if ours else base)(args=settings, **parts)
+    assert settings.world_size == int(os.environ.get("WORLD_SIZE", 1))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.add_callback(watch := Watch(kill))
     trainer.watch = watch
@@ -173,16 +174,9 @@ def test_so_does_one_of_two_ranks(tmp_path, option):
 
 
 def sharded_script(ours, folder, kill):
-    """Accelerate shards only on GPUs, unless it is told that it has done so."""
-    import accelerate
-
     class Sharding(scored()["base"]):
         def create_accelerator_and_postprocess(self):
-            state = accelerate.Accelerator(cpu=True).state
-            state.distributed_type = accelerate.DistributedType.FSDP
-            state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-                fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
-            )
+            shard_on_cpus(auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT")
             super().create_accelerator_and_postprocess()
 
     options = OPTIONS["load_best_model_at_end"] | {"base": Sharding, "per_device_train_batch_size": 2}

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ckpt._boxes import is_distributed
 from ckpt._errors import Error
 from ckpt._following import FollowedLoader, Follower, follower_of
-from ckpt._loader_order import length, wrapper_names
+from ckpt._loader_order import wrapper_names
 from ckpt._model import class_names
 from ckpt._optimizer import Optimizers, TorchOptimizer, unwrapped
 
@@ -31,7 +31,7 @@ def _begin(loader: Any, following: Following) -> Iterator[Any]:
     follower = following.follower
     if follower.has_saved_epoch and loader.iteration != follower.epoch:  # set_epoch has begun another
         follower.end_epoch()
-    if follower.is_waiting and not following.goes_on and follower.batches == length(loader):
+    if follower.is_waiting and not following.goes_on and follower.is_exhausted:
         follower.end_epoch()
         loader.iteration += 1
     if follower.is_waiting and not following.goes_on and isinstance(follower, FollowedLoader):

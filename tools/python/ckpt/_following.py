@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ckpt._loader import ResumableLoader, check_in_order
+from ckpt._loader import ResumableLoader, check_in_order, generators_of
 from ckpt._loader_epoch import Epoch
 from ckpt._loader_order import inner_loader, length, shape_of, wrapper_names
 from ckpt._loader_workers import Workers
@@ -21,6 +21,12 @@ def _set_epoch(loader: Any, epoch: int) -> None:
         setattr(loader, names[1], epoch)
 
 
+def _has_ended(follower: "Follower") -> bool:
+    """Whether it has given its epoch's last batch. Accelerate's loader knows that as it gives it."""
+    is_told = follower.batches and not follower.is_waiting and getattr(follower.loader, "end_of_dataloader", False)
+    return bool(follower.is_exhausted or is_told)
+
+
 class FollowedLoader(ResumableLoader[Any]):
     """One that is `lenient` may change between epochs, as a loader for evaluation may."""
 
@@ -29,11 +35,13 @@ class FollowedLoader(ResumableLoader[Any]):
         self.is_waiting = False  # to go on with an epoch
         self.ahead = 0  # of its batches, those that the framework has taken and not yet trained on
         self._lenient = lenient
-        self._exhausted = False
+        self.is_exhausted = False
 
     def end_epoch(self) -> None:
+        if self.has_saved_epoch and self._workers:
+            self._workers = Workers(inner_loader(self.loader), self._loaded.get("workers"))
         self._end_epoch()
-        self.is_waiting, self.ahead, self._exhausted = False, 0, False
+        self.is_waiting, self.ahead, self.is_exhausted = False, 0, False
 
     def skip(self, batches: int) -> None:
         """In whichever epoch begins next."""
@@ -47,15 +55,20 @@ class FollowedLoader(ResumableLoader[Any]):
 
     def _until_exhausted(self, iterator: Iterator[Any]) -> Iterator[Any]:
         yield from iterator
-        self._exhausted = True
+        self.is_exhausted = True
 
     def __iter__(self) -> Iterator[Any]:
         if not self.is_waiting:
             self.end_epoch()
         if not self.has_saved_epoch:
             self.epoch = _epoch_of(self.loader)
+        if self.is_exhausted and not self.ahead:
+            batches = self.batches
+            self.end_epoch()
+            self.batches, self.is_exhausted = batches, True
+            return iter(())
         again, self.is_waiting, self.ahead = self.ahead, False, 0
-        return iter(()) if self._exhausted and not again else self._until_exhausted(self._go_on(again))
+        return self._until_exhausted(self._go_on(again))
 
     def done_batches(self) -> Iterator[Any]:
         """Those of the epoch that it waits to go on with, once more."""
@@ -66,7 +79,7 @@ class FollowedLoader(ResumableLoader[Any]):
             yield from itertools.islice(epoch.begin(), self.batches)
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | self._position(self.ahead) | {"ahead": self.ahead, "exhausted": self._exhausted}
+        state = super().state_dict() | self._position(self.ahead) | {"ahead": self.ahead, "exhausted": _has_ended(self)}
         return state | ({} if self.batches else {"epoch": _epoch_of(self.loader)})
 
     def check_state_dict(self, state: dict[str, Any]) -> str:
@@ -76,9 +89,7 @@ class FollowedLoader(ResumableLoader[Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.is_waiting, self.ahead = bool(self.batches), state.get("ahead", 0)
-        self._exhausted = state.get("exhausted", False)
-        if self._exhausted and not self.ahead and self._workers:
-            self._workers = Workers(inner_loader(self.loader), state["workers"])
+        self.is_exhausted = state.get("exhausted", False)
         _set_epoch(self.loader, self.epoch)
 
 
@@ -102,12 +113,14 @@ class StatefulLoader:
         self.epoch = self.batches = self.ahead = 0
         self.is_waiting = False
         self._has_begun = False
+        self.is_exhausted = False
+        self._generators = generators_of(inner_loader(loader))
         self._before_last: Any = None  # a framework fetches ahead only from a loader without a length
 
     def end_epoch(self) -> None:
         if self.is_waiting and "StatefulDataLoader" in class_names(inner_loader(self.loader)):
             iter(inner_loader(self.loader))  # takes up the saved epoch, so that the next is a new one
-        self.batches, self.ahead, self.is_waiting = 0, 0, False
+        self.batches, self.ahead, self.is_waiting, self.is_exhausted = 0, 0, False, False
 
     def skip(self, batches: int) -> None:
         """Its own state has its position."""
@@ -130,7 +143,7 @@ class StatefulLoader:
     def __iter__(self) -> Iterator[Any]:
         if not self.is_waiting:
             self.epoch, self.batches = _epoch_of(self.loader), 0
-        self.is_waiting, self.ahead = False, 0
+        self.is_waiting, self.ahead, self.is_exhausted = False, 0, False
         self._has_begun = True
         return self._counted(iter(self.loader))
 
@@ -142,7 +155,8 @@ class StatefulLoader:
         if isinstance(state, dict) and "_iterator_finished" in state:  # or the next epoch would take this one's place
             state = state | {"_iterator_finished": False}
         epoch = self.epoch if self.batches else _epoch_of(self.loader)
-        return {"epoch": epoch, "batches": self.batches - self.ahead, "open": bool(self.batches), "state": state}
+        counts = {"epoch": epoch, "batches": self.batches - self.ahead, "open": bool(self.batches)}
+        return counts | {"exhausted": _has_ended(self), "state": state, "own": self._generators.own_states()}
 
     def check_state_dict(self, state: dict[str, Any]) -> str:
         return "" if "state" in state else "was saved from a loader without a state of its own"
@@ -155,6 +169,8 @@ class StatefulLoader:
             self.is_waiting = self._has_begun = True
             if not state["open"]:
                 self.end_epoch()
+        self.is_exhausted = state["exhausted"]
+        self._generators.set_own_states(state["own"])
 
 
 Follower = FollowedLoader | StatefulLoader

@@ -21,6 +21,10 @@ def _roots(loader: Any) -> dict[str, Any]:
     return parts_of(loader) | {"loader.collate_fn": getattr(loader, "collate_fn", None)}
 
 
+def generators_of(loader: Any) -> Generators:
+    return Generators(partial(_roots, loader))
+
+
 def check_in_order(loader: Any) -> None:
     if not getattr(loader, "in_order", True) and getattr(loader, "num_workers", 0) > 1:
         why = "with in_order=False the loader's order is a matter of timing, which no resume can repeat."
@@ -48,7 +52,7 @@ class ResumableLoader(Generic[Batch]):
         self.batches = 0  # handed out in this epoch
         self._replay = replay
         self._skipped = 0  # samples of this epoch that another arrangement of ranks has done
-        self._generators = Generators(partial(_roots, inner))
+        self._generators = generators_of(inner)
         self._workers = Workers(inner) if is_plain(inner) else None
         self._current: Epoch | None = None
         self._loaded: dict[str, Any] = {}  # the state to go on from, until then

@@ -15,7 +15,6 @@ from ckpt._accelerator import check_supported, follow, following_of, parts_of
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import open_checkpoint, sync_folder, validate
 from ckpt._following import RestartedLoader
-from ckpt._loader_order import length
 from ckpt._meeting import all_ranks, has_dtensor, others_join_rank_0
 from ckpt._ranks import Ranks
 from ckpt._resuming import draft_step, plan_resume
@@ -31,7 +30,7 @@ def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
     if (following := following_of(dataloader)) is None:
         return accelerate.skip_first_batches(dataloader, num_batches)
     follower = following.follower
-    if follower.is_waiting and follower.batches == length(dataloader) and num_batches < follower.batches:
+    if follower.is_waiting and follower.is_exhausted and num_batches < follower.batches:
         follower.end_epoch()
         dataloader.iteration = follower.epoch + 1
     if not follower.is_waiting:

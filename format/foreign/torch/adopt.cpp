@@ -105,7 +105,9 @@ std::vector<Weights> Adopter::adopt_weights(Value& tree, Naming naming) {
     const bool bare = naming == Naming::keys && std::ranges::none_of(dict.tensors, [&](const auto& entry) {
                         return import_.find(entry.first).has_value();
                       });
-    Weights& weights = all.emplace_back(Weights{.usual = dict.rank() < kUsualKeys.size()});
+    // Lightning's WeightAveraging moves the trained weights there, and saves their average as the model.
+    Weights& weights = all.emplace_back(
+        Weights{.usual = dict.rank() < kUsualKeys.size(), .is_trained = dict.path == "current_model_state"});
     for (const auto& [key, tensor] : dict.tensors) {
       weights.entries.push_back({key, adopt(*tensor, bare ? key : dotted(dict.path, key), Role::frozen)});
     }

@@ -21,8 +21,9 @@ struct Weights {
     std::size_t storage;
   };
   std::vector<Entry> entries;
-  bool usual = false;    // it lies under a key such as "model", or is the whole file
-  bool in_order = true;  // the order is the model's
+  bool usual = false;       // it lies under a key such as "model", or is the whole file
+  bool in_order = true;     // the order is the model's
+  bool is_trained = false;  // it is known to be what the optimizers train, although another is the model
 };
 
 class Adopter {

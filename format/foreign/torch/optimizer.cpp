@@ -293,7 +293,10 @@ std::optional<std::uint64_t> latest_step(const Plan& plan) {
 Status adopt_checkpoint(Import& import, Value tree, Adopter::Naming naming, std::span<const std::string> param_names,
                         Origin origin, Pairs pairs) {
   Adopter adopter(import);
-  const std::vector<Weights> weights = adopter.adopt_weights(tree, naming);
+  std::vector<Weights> weights = adopter.adopt_weights(tree, naming);
+  if (std::ranges::any_of(weights, &Weights::is_trained)) {
+    std::erase_if(weights, [](const Weights& dict) { return !dict.is_trained; });
+  }
   CKPT_TRY(adopt_optimizers(adopter, {{"", &tree}}, weights, param_names, pairs));
   Manifest& manifest = import.manifest();
   const std::size_t known = manifest.plan.size();

@@ -271,3 +271,16 @@ def misuses(folder):
 def test_what_could_not_be_resumed_is_refused(tmp_path):
     words = ["from ckpt.accelerate", "run.resume(accelerator)", "place of the model", "DEEPSPEED"]
     assert [one in message for one, message in zip(words, launched(1, misuses, tmp_path), strict=True)] == [True] * 4
+
+
+def unshared(folder):
+    found = [refusal(Accelerator, cpu=True, project_config=ProjectConfiguration(save_on_each_node=True))]
+    job = Job(Accelerator, shards=True, gradient_accumulation_steps=2)
+    job.train_on(next(iter(job.loader)), None)
+    return [error.message for error in (*found, refusal(job.accelerator.save_state, folder / "a"))]
+
+
+@slow
+def test_a_disk_for_each_node_and_sharded_gradients_are_refused(tmp_path):
+    first, second = launched(2, unshared, tmp_path)
+    assert "save_on_each_node" in first and "sync_gradients" in second

@@ -1,5 +1,6 @@
 """Lightning with ckpt beside Lightning alone: each option of docs/lightning.md, with real kills."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -104,7 +105,9 @@ def files_of(trainer):
 
 def script(ours, folder, kill, task=Task, **options):
     seed_all(0)
-    module, trainer = task(), trainer_of(ours, folder, **options)
+    folder.mkdir(exist_ok=True)
+    with contextlib.chdir(folder):
+        module, trainer = task(), trainer_of(ours, folder, **options)
     module.kill = kill
     trainer.fit(module)
     optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
@@ -183,6 +186,10 @@ OPTIONS = {
             on_train_epoch_start=lambda self: Task.on_train_epoch_start(self) or shrinking(self),
         )
     },
+    "dirpath": {
+        "extra": lambda: [callbacks.ModelCheckpoint("kept", "only", save_last=True, enable_version_counter=False)]
+    },
+    "min_epochs": {"extra": lambda: [callbacks.EarlyStopping("score", patience=0, mode="max")], "min_epochs": 3},
     "enable_checkpointing": {"enable_checkpointing": False},
     "max_steps": {"max_steps": 17, "max_epochs": -1},
     "accumulate_grad_batches": {"accumulate_grad_batches": 2, "val_check_interval": 3},
@@ -420,3 +427,52 @@ def with_fabric(ours, folder, kill):
 def test_fabric_saves_through_the_plugin_and_resumes_through_a_run(tmp_path, size):
     assert_survives(with_fabric, tmp_path, (5, 8), size)
     assert ckpt.validate(tmp_path / "ours/end.ckpt")["integrity"] == "verified"
+
+
+def test_moments_belong_to_the_trained_weights_and_not_to_their_average(tmp_path):
+    for ours in (False, True):
+        script(ours, tmp_path / str(ours), None, max_epochs=1, **OPTIONS["WeightAveraging"])
+        with ckpt.open(next(tmp_path.glob(f"{ours}/checkpoints/*"))) as file:
+            trained = [name for name in file if file.info(name).role == "trainable"]
+        assert trained == [f"current_model_state.net.{layer}.{end}" for layer in (0, 3) for end in ("weight", "bias")]
+
+
+def with_another_plugin(ours, folder, kill):
+    return script(ours, folder, kill, plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
+
+
+@slow
+def test_another_plugin_keeps_writing_model_checkpoints_files(tmp_path):
+    assert_survives(with_another_plugin, tmp_path, (8,))
+    assert ckpt.validate(next(tmp_path.glob("ours/checkpoints/*")))["format"] == "torch"
+
+
+def fail():
+    raise ZeroDivisionError
+
+
+@slow
+def test_a_file_that_is_saved_on_an_exception_is_there_and_the_run_goes_on(tmp_path):
+    options = checkpoints(save_on_exception=True)
+    with pytest.raises(ZeroDivisionError):
+        script(True, tmp_path, 7, task_with(end=staticmethod(fail)), **options)
+    os.rename(tmp_path / "checkpoints/epoch=1-step=7.ckpt", tmp_path / "failed.ckpt")
+    assert ckpt.validate(tmp_path / "failed.ckpt")["ok"]
+    assert script(True, tmp_path, None, **options) == (15, script(False, tmp_path / "plain", None, **options)[1])
+
+
+def forking(ours, folder, kill):
+    os.environ |= {"MASTER_ADDR": "127.0.0.1"}
+    seed_all(0)
+    task = task_with(train_dataloader=lambda _: shuffled(40))()
+    task.kill, trainer = kill, trainer_of(ours, folder, devices=2, strategy="ddp_fork", max_epochs=2)
+    with contextlib.suppress(torch.multiprocessing.ProcessExitedException):
+        trainer.fit(task)
+    return bits(task.state_dict())
+
+
+@slow
+def test_so_does_a_fit_that_forks_its_ranks(tmp_path):
+    expected = launched(1, forking, False, tmp_path / "plain", None)
+    assert launched(1, forking, True, tmp_path, 7) != expected and steps(tmp_path / "run")[-1] >= 5
+    assert launched(1, forking, True, tmp_path, None) == expected

@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import pytest
 from support import cli
@@ -51,3 +52,40 @@ train_one_step, evaluate = lambda: 0.5, lambda model: next(losses)
     assert [int(line.split()[0]) for line in shown.splitlines()[-6:]] == steps(tmp_path / "runs/a")
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(one.step, one.value > 0) for one in board.Scalars("checkpoint/seconds")] == [(1, True)]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (cli.ROOT / "docs" / page).read_text(), re.S)
+
+
+@pytest.mark.slow
+def test_the_tutorials_run_ends_with_the_weights_of_its_plain_loop(tmp_path):
+    torch = cli.need_module("torch")
+    start, plain, loop, use = blocks("tutorial.md")
+    python("-c", start + plain, cwd=tmp_path)
+    python("-c", start + loop, cwd=tmp_path)
+    cli.ckpt("rollback", tmp_path / "runs/first", 75)
+    assert python("-c", start + loop + use, cwd=tmp_path).stdout == "[75, 100]\n"
+    shell = f'ckpt() {{ "{cli.COMMAND}" "$@"; }}\n' + blocks("tutorial.md", "sh")[0]
+    subprocess.run(["bash", "-ec", shell], cwd=tmp_path, check=True)
+    ours, theirs = (torch.load(tmp_path / name)["model"] for name in ("final.pt", "last.pt"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "runs"),
+    [
+        ("transformers", {"out": [20, 30]}),
+        ("lightning", {"runs/task": [40, 50], "runs/fabric": [20, 30]}),
+        ("accelerate", {"runs/accelerated": [25, 30]}),
+    ],
+)
+def test_a_frameworks_examples_run_as_written_and_again(tmp_path, framework, runs):
+    cli.need_module(framework)
+    for _ in range(2):
+        python("-c", "".join(blocks(f"{framework}.md")), cwd=tmp_path)
+        assert {run: steps(tmp_path / run) for run in runs} == runs
+    if framework == "accelerate":
+        first, second = (tmp_path / name for name in ("runs/accelerated", "project/checkpoints/checkpoint_5"))
+        assert cli.cat(first, "0.weight") == cli.cat(second, "0.weight")

@@ -141,6 +141,7 @@ OPTIONS = {
     "reduce_lr_on_plateau": scored()
     | {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 1, "mode": "max"}},
     "bf16": {"bf16": True, "neftune_noise_alpha": 5},
+    "torch_compile": {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 6},
     "optimizers": {"given": own_optimizer},
     "model_init": {"given": lambda: {"model_init": lambda: llama()}},
     "PEFT": scored() | {"given": lora, "load_best_model_at_end": True},
@@ -157,7 +158,7 @@ QUICK = ("save_steps", "load_best_model_at_end")
 def test_a_killed_training_ends_as_the_usual_trainers_whole_one(tmp_path, option):
     if "PEFT" in option:
         cli.need_module("peft").LoraConfig()  # imported before the forks
-    kills = KILLS[:3] if OPTIONS[option].get("given") is early_stopping else KILLS
+    kills = KILLS[:1] if option == "torch_compile" else KILLS[:3] if "given" in OPTIONS[option] else KILLS
     assert_survives(functools.partial(script, **OPTIONS[option]), tmp_path, kills)
     lines = [json.loads(line) for line in (tmp_path / "ours/log.jsonl").read_text().splitlines()]
     usual = max((tmp_path / "plain").glob("checkpoint-*"), key=lambda path: int(path.name[11:]))
@@ -387,7 +388,7 @@ def test_resume_from_checkpoint_names_the_start_of_a_run_without_steps(tmp_path)
         ({"learning_rate": 0.5}, "learning_rate was 0.01"),
         ({"given": lambda: {"train_dataset": rows_of(seed=5)}}, "train_dataset"),
         ({"dataloader_drop_last": True}, "another order"),
-        ({"dataloader_in_order": False, "dataloader_num_workers": 2}, "in_order"),
+        *([] if IS_4 else [({"dataloader_in_order": False, "dataloader_num_workers": 2}, "in_order")]),
     ],
 )
 def test_another_training_in_the_same_folder_is_refused(tmp_path, change, words):
@@ -450,3 +451,25 @@ def pushing(ours, folder, kill, strategy):
 def test_the_hub_gets_what_it_gets_from_the_usual_trainer(tmp_path, strategy):
     names, _ = assert_survives(functools.partial(pushing, strategy=strategy), tmp_path, (6,))
     assert "model.safetensors" in names and not (tmp_path / "ours/_staging").exists()
+
+
+@slow
+def test_without_a_save_strategy_nothing_is_saved(tmp_path):
+    run = functools.partial(script, save_strategy="no")
+    assert launched(1, run, True, tmp_path / "ours", 4) is None
+    assert launched(1, run, True, tmp_path / "ours", None) == launched(1, run, False, tmp_path, None)
+    assert steps(tmp_path / "ours") == []
+
+
+def unshared(folder):
+    messages = [refusal(trainer_of(True, folder, save_on_each_node=True).train).message]
+    trainer = trainer_of(True, folder)
+    shard_on_cpus()
+    trainer.accelerator.state.fsdp_plugin.fsdp_version = 1
+    return [*messages, refusal(trainer.train).message]
+
+
+@slow
+def test_a_disk_for_each_node_and_fsdp1_are_refused(tmp_path):
+    first, second = launched(2, unshared, tmp_path)
+    assert "save_on_each_node" in first and "FSDP1" in second

@@ -444,7 +444,7 @@ def with_another_plugin(ours, folder, kill):
 @slow
 def test_another_plugin_keeps_writing_model_checkpoints_files(tmp_path):
     assert_survives(with_another_plugin, tmp_path, (8,))
-    assert ckpt.validate(next(tmp_path.glob("ours/checkpoints/*")))["format"] == "torch"
+    assert ckpt.validate(next(tmp_path.glob("ours/checkpoints/*")))["format"] == "torch-zip"
 
 
 def fail():
@@ -462,10 +462,16 @@ def test_a_file_that_is_saved_on_an_exception_is_there_and_the_run_goes_on(tmp_p
 
 
 def forking(ours, folder, kill):
-    os.environ |= {"MASTER_ADDR": "127.0.0.1"}
-    seed_all(0)
+    class Forking(lightning.pytorch.strategies.DDPStrategy):
+        def setup_distributed(self):  # through a file, where Lightning would listen on every interface
+            torch.distributed.init_process_group("gloo", f"file://{store}", rank=self.local_rank, world_size=2)
+            super().setup_distributed()
+
+    store = folder.parent / f"store-{os.getpid()}"
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    lightning.seed_everything(0)
     task = task_with(train_dataloader=lambda _: shuffled(40))()
-    task.kill, trainer = kill, trainer_of(ours, folder, devices=2, strategy="ddp_fork", max_epochs=2)
+    task.kill, trainer = kill, trainer_of(ours, folder, devices=2, strategy=Forking(start_method="fork"), max_epochs=2)
     with contextlib.suppress(torch.multiprocessing.ProcessExitedException):
         trainer.fit(task)
     return bits(task.state_dict())

@@ -66,7 +66,7 @@ def test_the_tutorials_run_ends_with_the_weights_of_its_plain_loop(tmp_path):
     python("-c", start + loop, cwd=tmp_path)
     cli.ckpt("rollback", tmp_path / "runs/first", 75)
     assert python("-c", start + loop + use, cwd=tmp_path).stdout == "[75, 100]\n"
-    shell = f'ckpt() {{ "{cli.COMMAND}" "$@"; }}\n' + blocks("tutorial.md", "sh")[0]
+    shell = f'ckpt() {{ "{cli.CKPT}" "$@"; }}\n' + blocks("tutorial.md", "sh")[0]
     subprocess.run(["bash", "-ec", shell], cwd=tmp_path, check=True)
     ours, theirs = (torch.load(tmp_path / name)["model"] for name in ("final.pt", "last.pt"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ckpt._boxes import is_distributed
 from ckpt._errors import Error
 from ckpt._following import FollowedLoader, Follower, follower_of
 from ckpt._loader_order import wrapper_names
@@ -91,7 +90,7 @@ class _Accumulation:
     def state_dict(self) -> dict[str, Any]:
         accelerator = self._accelerator
         weights = [] if accelerator.sync_gradients else list(self._weights())
-        if any(map(is_distributed, weights)):
+        if weights and accelerator.is_fsdp2:
             why = "under FSDP the gradients that are being accumulated cannot be saved."
             raise Error("BadUsage", f"{why} Save only `if accelerator.sync_gradients`.")
         gradients = {place: weight.grad for place, weight in enumerate(weights) if weight.grad is not None}

@@ -88,7 +88,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if series and (folder / _FILE).exists() and validate(folder / _FILE)["ok"]:
             why = "this checkpoint exists already. Call load_state() first, or set project_configuration.iteration."
             raise Error("AlreadyExists", why, path=str(folder))
-        if has_dtensor(self._models) or others_join_rank_0("save_state", folder):
+        if self.is_fsdp2 or has_dtensor(self._models) or others_join_rank_0("save_state", folder):
             with all_ranks("save_state") as ranks:
                 self._write(ranks, folder)
         elif self.is_main_process:

@@ -40,10 +40,10 @@ class Job:
 
     def __init__(self, kind, *, loading=None, rows=Noisy, loader=None, models=1, shards=False, **options):
         size, loading = int(os.environ.get("WORLD_SIZE", 1)), loading or {}
-        self.accelerator = kind(cpu=True, dataloader_config=DataLoaderConfiguration(**loading), **options)
-        assert self.accelerator.num_processes == size
         if shards:
             shard_on_cpus()
+        self.accelerator = kind(cpu=True, dataloader_config=DataLoaderConfiguration(**loading), **options)
+        assert self.accelerator.num_processes == size
         seed_all(0)
         data = rows(19 * (1 if loading.get("split_batches") else size))
         loaders = (

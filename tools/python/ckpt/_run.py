@@ -16,7 +16,7 @@ from torch import nn
 
 from ckpt import _native
 from ckpt._accelerator import unpack
-from ckpt._arguments import WantedStep, count, wanted_step
+from ckpt._arguments import WantedStep, count, policy_of, wanted_step
 from ckpt._continuing import extra_of, plan_start
 from ckpt._errors import Error, printable
 from ckpt._file import Path, open_checkpoint
@@ -66,7 +66,7 @@ class Run:
         continue_from: Path | None = None,
         continue_at: int | str | None = None,
     ) -> None:
-        policy = _policy(keep, keep_every, keep_best, best, best_mode, save_every, buffer_bytes)
+        policy = policy_of(keep, keep_every, keep_best, best, best_mode, save_every, buffer_bytes)
         signals = signal_numbers(() if stop_on is None else stop_on)
         if on_event is not None and not callable(on_event):
             raise Error("BadUsage", f"on_event= is a function, unlike {printable(repr(on_event))}.")
@@ -370,34 +370,6 @@ class Run:
         except BaseException:
             folder.cancel()
             raise
-
-
-def _policy(
-    keep: int | None,
-    keep_every: int | None,
-    keep_best: int | None,
-    best: str | None,
-    best_mode: str,
-    save_every: int | str | datetime.timedelta | None,
-    buffer_bytes: int | None,
-) -> _native.Policy:
-    if best_mode not in ("min", "max"):
-        raise Error("BadUsage", f'best_mode= is "min" or "max", unlike {printable(repr(best_mode))}.')
-    if not isinstance(best, str | None) or not (best or " ").isprintable() or (keep_best and not best):
-        raise Error("BadUsage", 'best= names the number in the log that is a step\'s score, as in best="val_loss".')
-    if isinstance(save_every, datetime.timedelta):
-        save_every = f"{save_every.total_seconds()}s"
-    if not isinstance(save_every, str):
-        save_every = str(count('save_every=, unless it is a time such as "10m",', save_every or 0))
-    return _native.policy(
-        count("keep", keep or 0),
-        count("keep_every", keep_every or 0),
-        count("keep_best", int(bool(best)) if keep_best is None else keep_best),
-        best or "",
-        best_mode == "max",
-        printable(save_every),
-        None if buffer_bytes is None else count("buffer_bytes", buffer_bytes),
-    )
 
 
 def _failure_text(error: BaseException | None) -> str:

@@ -78,7 +78,8 @@ Status Assembler::read(const Piece& piece, std::span<std::byte> out) const {
   if (shard_.schedule() == nullptr) return shard_.read(piece.index, out);
   const Catalog& catalog = shard_.catalog();
   const std::vector<Schedule::Incoming>& incoming = shard_.schedule()->incoming;
-  const auto parts = std::ranges::equal_range(incoming, piece.index, {}, &Schedule::Part::piece);
+  const std::span parts(std::ranges::lower_bound(incoming, piece.index, {}, &Schedule::Part::piece),
+                        std::ranges::upper_bound(incoming, piece.index, {}, &Schedule::Part::piece));
   std::size_t total = 0;
   for (const Schedule::Incoming& part : parts) total += bytes_of_incoming(&part - incoming.data());
   Canvas canvas(out, total > out.size());

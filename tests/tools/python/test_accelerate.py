@@ -1,5 +1,6 @@
 """Accelerate with ckpt beside Accelerate alone: each option of docs/accelerate.md, with real kills."""
 
+import copy
 import functools
 import os
 import pathlib
@@ -284,3 +285,46 @@ def unshared(folder):
 def test_a_disk_for_each_node_and_sharded_gradients_are_refused(tmp_path):
     first, second = launched(2, unshared, tmp_path)
     assert "save_on_each_node" in first and "sync_gradients" in second
+
+
+@slow
+@pytest.mark.parametrize("script", [with_a_run, as_usual])
+def test_so_does_one_of_three_ranks_whose_sums_depend_on_the_buckets(tmp_path, script):
+    assert_survives(script, tmp_path, (1, 8), 3)
+
+
+def with_short_epochs(ours, folder, kill):
+    job = Job(Accelerator if ours else accelerate.Accelerator)
+    kept = iter(job.loader)
+    next(kept)
+    if (folder / "latest").exists():
+        job.accelerator.load_state(folder / "latest")
+    for _ in range(job.tally.batches // 3, 4):
+        for _, batch in zip(range(3), job.loader, strict=False):
+            job.train_on(batch, kill)
+            next(iter(job.loader))
+        if ours:
+            job.accelerator.save_state(folder / "latest")
+    assert len(copy.deepcopy(job.val_loader)) == 2 and len(job.accelerator.skip_first_batches(job.loader, 2)) == 3
+    return job.outcome()
+
+
+@slow
+def test_so_does_one_that_cuts_its_epochs_short_and_looks_at_batches(tmp_path):
+    assert_survives(with_short_epochs, tmp_path, (4, 7))
+
+
+def loading_a_part(folder):
+    job = Job(Accelerator)
+    job.train_on(next(iter(job.loader)), None)
+    job.accelerator.save_state(folder)
+    job.accelerator.prepare(DataLoader(range(3)))
+    job.accelerator.load_state(folder)
+    evaluator = Accelerator(cpu=True)
+    model = evaluator.prepare(network())
+    evaluator.load_state(folder)
+    return bits(model.state_dict()) == bits(job.trained[0][0].state_dict())
+
+
+def test_a_script_may_load_with_a_further_loader_or_with_the_model_alone(tmp_path):
+    assert launched(1, loading_a_part, tmp_path)

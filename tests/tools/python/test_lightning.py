@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import multiprocessing
 import os
 import signal
 
@@ -141,6 +142,30 @@ class TwoOptimizers(Task):
         return [torch.optim.Adam(self.net[0].parameters()), torch.optim.SGD(self.net[3].parameters(), 0.1, 0.9)]
 
 
+class CarryingOver(TwoOptimizers):
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers() if self.trainer.fit_loop.total_batch_idx % 2 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+class Drawing(Task):
+    def __init__(self, rate=0.05):
+        super().__init__()
+        self.noise = torch.Generator().manual_seed(1)
+
+    def collate(self, rows):
+        return torch.stack(rows) + torch.rand((), generator=self.noise)
+
+    def train_dataloader(self):
+        rows = torch.utils.data.Subset(Noisy(99), (torch.randperm(30)[:20] + self.current_epoch).tolist())
+        return DataLoader(rows, 4, shuffle=True, collate_fn=self.collate)
+
+    def on_train_epoch_start(self):
+        self.weight = 1 + torch.rand(())
+
+
 class Unfreezing(callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net[0])
@@ -198,6 +223,8 @@ OPTIONS = {
     "check_val_every_n_epoch": {"check_val_every_n_epoch": 2},
     "reload_dataloaders_every_n_epochs": {"reload_dataloaders_every_n_epochs": 1},
     "limit_train_batches": {"limit_train_batches": 3, "max_epochs": 6, "task": with_workers(persistent_workers=True)},
+    "hooks that draw": {"task": Drawing, "reload_dataloaders_every_n_epochs": 2},
+    "gradients are carried over": {"task": CarryingOver, "limit_val_batches": 0, "resume": {}},
     "workers": {"task": with_workers()},
     "precision": {"precision": "bf16-mixed", "gradient_clip_val": 0.5},
     "plateau by epoch": {"task": task_with(configure_optimizers=lambda self: on_plateau(self, "epoch"))},
@@ -274,6 +301,7 @@ def test_a_file_of_model_checkpoint_is_its_step_and_a_resume_makes_a_missing_one
     best = tmp_path / "checkpoints/epoch=3-step=20.ckpt"
     assert best.samefile(step_file(tmp_path / "run", 20)) and steps(tmp_path / "run") == [15, 20]
     best.unlink()
+    (tmp_path / "run/.applied").write_text("15")  # as after a kill just after the step's commit
     assert script(True, tmp_path, None, **options) == (0, expected)
 
 
@@ -298,10 +326,11 @@ def test_a_logged_nan_leaves_a_step_healthy_and_a_diverged_step_replaces_no_file
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"task": functools.partial(Task, 0.5)}, "lr of group 0 0.05, not 0.5"),
+        ({"task": functools.partial(Task, 0.5)}, "lr of group 0 was 0.05 and is 0.5"),
         ({"task": task_with(train_dataloader=lambda _: shuffled(24))}, "another order"),
         ({"task": task_with(train_dataloader=lambda _: shuffled(num_workers=2, in_order=False))}, "in_order"),
         ({"extra": lambda: [callbacks.LearningRateFinder()]}, "Tuner"),
+        ({"extra": lambda: [callbacks.ModelPruning("l1_unstructured")]}, "masks"),
     ],
 )
 def test_another_training_in_the_same_folder_is_refused(tmp_path, change, words):
@@ -482,3 +511,70 @@ def test_so_does_a_fit_that_forks_its_ranks(tmp_path):
     expected = launched(1, forking, False, tmp_path / "plain", None)
     assert launched(1, forking, True, tmp_path, 7) != expected and steps(tmp_path / "run")[-1] >= 5
     assert launched(1, forking, True, tmp_path, None) == expected
+
+
+@slow
+def test_so_does_one_of_three_ranks_whose_sums_depend_on_the_buckets(tmp_path):
+    task = task_with(train_dataloader=lambda _: shuffled(60))
+    assert_survives(functools.partial(script, task=task), tmp_path, (1, 5, 8), 3)
+
+
+def in_a_new_folder(ours, folder, kill):
+    """As under Hydra."""
+    place = folder / f"start{os.getpid()}"
+    return script(ours, folder, kill, **checkpoints(dirpath=place, monitor="score", save_top_k=2, save_last=True))
+
+
+@slow
+def test_the_best_files_come_along_to_a_new_dirpath(tmp_path):
+    assert_survives(in_a_new_folder, tmp_path, (8, 17))
+
+
+def test_other_hyperparameters_need_leave(tmp_path):
+    def fit(epochs, **options):
+        task = Task()
+        task.hparams.update(options.pop("hparams"), max_epochs=epochs, name=f"start {epochs}")
+        trainer_of(True, tmp_path, max_epochs=epochs, resume=options).fit(task)
+        return task.batches
+
+    assert fit(1, hparams={"net": {"drop": 0.1}}) == fit(2, hparams={"net": {"drop": 0.1}}) == 5
+    assert "hparams.net.drop was 0.1 and is 0.5" in refusal(fit, 3, hparams={"net": {"drop": 0.5}}).message
+    assert fit(3, hparams={"net": {"drop": 0.5}}, allow_change=True) == 5
+
+
+def in_two_stages(ours, folder, kill):
+    seed_all(0)
+    best = callbacks.ModelCheckpoint(folder / "kept", "best", monitor="score", mode="max", enable_version_counter=False)
+    module, trainer = Task(), trainer_of(ours, folder, max_epochs=1, extra=lambda: [best])
+    trainer.fit(module)
+    module.kill, trainer.fit_loop.max_epochs = kill, 3
+    trainer.fit(module)
+    return module.batches, bits(files_of(trainer))
+
+
+@slow
+def test_a_finished_fit_does_not_bring_back_its_files_over_a_later_ones(tmp_path):
+    assert_survives(in_two_stages, tmp_path, (12,))
+
+
+def beside_its_start(folder, kill):
+    start = folder / "checkpoints/epoch=0-step=5.ckpt"
+    from_usual(True, folder, kill, start)
+    return start.exists()
+
+
+@slow
+def test_the_file_that_was_given_as_ckpt_path_stays(tmp_path):
+    script(False, tmp_path, None, max_epochs=1)
+    assert [launched(1, beside_its_start, tmp_path, kill) for kill in (7, None)] == [None, True]
+
+
+def workers_left(folder):
+    trainer = trainer_of(True, folder, max_epochs=1)
+    trainer.fit(with_workers(persistent_workers=True)())
+    return len(multiprocessing.active_children())
+
+
+@slow
+def test_persistent_workers_end_with_the_fit(tmp_path):
+    assert launched(1, workers_left, tmp_path) == 0

@@ -176,6 +176,15 @@ class Eager(data.Sampler):
         return iter(torch.randperm(14).tolist())
 
 
+class Counting(data.Sampler):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(14), 14))
+
+
 class Remembering(Noisy):
     given = 0
 
@@ -195,6 +204,7 @@ DRAWING = {
     "in persistent workers of a stream": lambda: data.DataLoader(frameworks.Stream(Augmented()), 3, **PERSISTENT),
     "in a sampler, as it goes": lambda: data.DataLoader(Augmented(), 3, sampler=Endless(), num_workers=1),
     "in a sampler, as it starts": lambda: data.DataLoader(Augmented(), 3, sampler=Eager(), **PERSISTENT),
+    "in a sampler that counts its epochs": lambda: data.DataLoader(Augmented(), 3, sampler=Counting()),
     "replayed": lambda: data.DataLoader(Remembering(14), 3, True, num_workers=2),
 }
 

@@ -332,3 +332,21 @@ def test_what_cannot_be_divided_anew_is_refused_by_name(tmp_path):
     with ckpt.Run(tmp_path) as run:
         error = refusal(run.resume, with_norm(), elastic=True, loader=loader, tally=Tally())
     assert error.reshaped == ["loader", "tally"] and "DistributedSampler" in error.message
+
+
+def train_replicas(folder, last):
+    model = nn.parallel.DistributedDataParallel(with_norm(), bucket_cap_mb=0.0005)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    with ckpt.Run(folder) as run:
+        for _ in range(run.resume(model, optimizer), last):
+            model(torch.randn(4, 5)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        run.save(last, model, optimizer)
+
+
+def test_three_replicas_sum_their_gradients_after_a_resume_as_they_did_before(tmp_path):
+    for folder, last in (("calm", 5), ("stopped", 1), ("stopped", 3), ("stopped", 5)):
+        on_ranks(3, train_replicas, tmp_path / folder, last)
+    assert_same_end(tmp_path / "stopped", tmp_path / "calm")

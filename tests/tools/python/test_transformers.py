@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -118,6 +119,34 @@ def own_optimizer():
     return {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 4))}
 
 
+def word_tokenizer():
+    tokenizers = cli.need_module("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(50)}, "0"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="1", mask_token="0")
+
+
+def seeded_collator():
+    """It makes its generator at the first batch, and only in a process of this name or in a worker."""
+    multiprocessing.current_process().name = "MainProcess"
+    rows = [{"input_ids": row["input_ids"]} for row in rows_of()]
+    collator = transformers.DataCollatorForLanguageModeling(word_tokenizer(), mlm_probability=0.5, seed=5)
+    return {"train_dataset": rows, "eval_dataset": rows[:4], "data_collator": collator}
+
+
+def resampling():
+    class Rows(torch.utils.data.Dataset, transformers.TrainerCallback):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+        def on_epoch_begin(self, *_, **__):
+            self.rows = rows_of(seed=int(torch.randint(999, ())))
+
+    return {"train_dataset": (rows := Rows()), "callbacks": [rows]}
+
+
 BY_EPOCH = {"save_strategy": "epoch", "eval_strategy": "epoch", "logging_strategy": "epoch"}
 WORKERS = {"dataloader_num_workers": 2, "eval_strategy": "steps", "eval_steps": 2}
 OPTIONS = {
@@ -142,6 +171,9 @@ OPTIONS = {
     | {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 1, "mode": "max"}},
     "bf16": {"bf16": True, "neftune_noise_alpha": 5},
     "torch_compile": {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 6},
+    "a collator's seed": {"given": seeded_collator, "eval_strategy": "epoch"},
+    "a collator's seed, in workers": {"given": seeded_collator, "dataloader_num_workers": 2},
+    "a callback resamples": {"given": resampling},
     "optimizers": {"given": own_optimizer},
     "model_init": {"given": lambda: {"model_init": lambda: llama()}},
     "PEFT": scored() | {"given": lora, "load_best_model_at_end": True},
@@ -165,7 +197,7 @@ def test_a_killed_training_ends_as_the_usual_trainers_whole_one(tmp_path, option
     history = json.loads((usual / "trainer_state.json").read_text())["log_history"]
     losses = [[(line["step"], line["loss"]) for line in log if "loss" in line] for log in (lines, history)]
     assert losses[1] and losses[0][: len(losses[1])] == losses[1]
-    assert not [path.name for path in (tmp_path / "ours").iterdir() if path.is_dir() and path.name != "aside"]
+    assert {path.name for path in (tmp_path / "ours").iterdir() if path.is_dir()} <= {"aside", "_best"}
 
 
 @slow
@@ -215,9 +247,7 @@ def test_so_does_a_lora_on_a_4_bit_base(tmp_path):
 def test_so_does_trls_trainer_through_the_mixin(tmp_path):
     if IS_4:
         pytest.skip("TRL needs transformers 5")
-    trl, datasets, tokenizers = map(cli.need_module, ("trl", "datasets", "tokenizers"))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(50)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="1")
+    trl, datasets, tokenizer = cli.need_module("trl"), cli.need_module("datasets"), word_tokenizer()
     rows = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows_of()])
     given = {"train_dataset": rows, "eval_dataset": None, "data_collator": None, "processing_class": tokenizer}
     options = {"base": trl.SFTTrainer, "arguments": trl.SFTConfig, "given": given.copy, "bf16": False}
@@ -312,7 +342,11 @@ def test_a_trainer_that_is_called_twice_trains_twice(tmp_path):
 def terminated(folder, step):
     trainer = trainer_of(True, folder, step, save_steps=100, eval_strategy="epoch")
     trainer.watch.how = lambda: os.kill(os.getpid(), signal.SIGTERM)
-    return trainer.train().global_step
+    step = trainer.train().global_step
+    for going_on in (trainer.train, trainer.push_to_hub):
+        with pytest.raises(SystemExit, match="143"):
+            going_on()
+    return step
 
 
 @slow
@@ -388,6 +422,8 @@ def test_resume_from_checkpoint_names_the_start_of_a_run_without_steps(tmp_path)
         ({"learning_rate": 0.5}, "learning_rate was 0.01"),
         ({"given": lambda: {"train_dataset": rows_of(seed=5)}}, "train_dataset"),
         ({"dataloader_drop_last": True}, "another order"),
+        ({"warmup_steps": 3}, "warmup_steps was 0"),
+        ({"given": lambda: {"model": llama(rms_norm_eps=0.5)}}, "config.rms_norm_eps"),
         *([] if IS_4 else [({"dataloader_in_order": False, "dataloader_num_workers": 2}, "in_order")]),
     ],
 )
@@ -473,3 +509,30 @@ def unshared(folder):
 def test_a_disk_for_each_node_and_fsdp1_are_refused(tmp_path):
     first, second = launched(2, unshared, tmp_path)
     assert "save_on_each_node" in first and "FSDP1" in second
+
+
+@slow
+def test_so_does_one_of_three_ranks_whose_sums_depend_on_the_buckets(tmp_path):
+    assert_survives(functools.partial(script, per_device_train_batch_size=2), tmp_path, (1, 6), 3)
+
+
+def as_scripts_end(ours, folder, kill):
+    class Mine(ckpt.transformers.Trainer if ours else transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, 4, shuffle=True)
+
+    class Notes(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (folder / f"checkpoint-{state.global_step}/notes").write_text("kept")
+
+    options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "save_total_limit": 1}
+    trainer = trainer_of(False, folder, kill, base=Mine, given=lambda: {"callbacks": [Notes()]}, **options)
+    loss = trainer.train().training_loss
+    best = LlamaForCausalLM.from_pretrained(trainer.state.best_model_checkpoint)
+    assert (folder / f"checkpoint-{trainer.state.best_global_step}/notes").exists()
+    return trainer.watch.steps, [bits(best.state_dict()), round(loss, 3)]
+
+
+@slow
+def test_a_script_finds_its_loader_its_callbacks_files_its_mean_loss_and_its_best_model(tmp_path):
+    assert_survives(as_scripts_end, tmp_path, (7,))

@@ -23,42 +23,73 @@ class Following:
 
     follower: Follower
     goes_on: bool  # with a saved epoch unasked, rather than by skip_first_batches
-    is_open: bool = False
+    open_passes: int = 0
+    is_fetching: bool = False  # so an iteration that begins now is the follower's own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader is not followed."""
+        return type(None), ()
 
 
-def _begin(loader: Any, following: Following) -> Iterator[Any]:
-    follower = following.follower
+def end_saved_epoch(loader: Any, follower: Follower) -> None:
+    """Accelerate counts an epoch only if the loop has seen its end."""
+    loader.iteration = follower.epoch + follower.is_exhausted
+    follower.end_epoch()
+
+
+def _begin(loader: Any, follower: Follower, *, goes_on: bool) -> Iterator[Any]:
     if follower.has_saved_epoch and loader.iteration != follower.epoch:  # set_epoch has begun another
         follower.end_epoch()
-    if follower.is_waiting and not following.goes_on and follower.is_exhausted:
-        follower.end_epoch()
-        loader.iteration += 1
-    if follower.is_waiting and not following.goes_on and isinstance(follower, FollowedLoader):
+    if follower.is_waiting and not goes_on and (follower.is_exhausted or follower.notes.get("left")):
+        end_saved_epoch(loader, follower)
+    follower.notes = {}
+    if follower.is_waiting and not goes_on and isinstance(follower, FollowedLoader):
         yield from follower.done_batches()
     yield from follower
+    loader.iteration = follower.epoch + 1
+    follower.end_epoch()
+
+
+def _fetching(following: Following, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        following.is_fetching = True
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        finally:
+            following.is_fetching = False
+        yield batch
 
 
 def _iterate(loader: Any, bare: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
-    """A loop that is left early keeps its place if it has trained. A look at a batch within a loop changes nothing."""
-    following: Following = loader._ckpt_following
-    if following.is_open:
+    """A pass that is left early keeps its place if it has trained. One that only looks at a batch changes nothing."""
+    following = following_of(loader)
+    if following is None or following.is_fetching:
         yield from bare(loader)
         return
+    outer = follower = following.follower
+    shares_workers = getattr(loader, "persistent_workers", False)
+    if following.open_passes and isinstance(outer, FollowedLoader) and not (outer.is_waiting or shares_workers):
+        follower = following.follower = type(outer)(loader, lenient=True)
     has_trained = False
 
     def note_update(*_: object) -> None:
         nonlocal has_trained
         has_trained = True
 
-    following.is_open = True
+    following.open_passes += 1
     try:
         with register_optimizer_step_post_hook(note_update):
-            yield from _begin(loader, following)
-        loader.iteration, has_trained = following.follower.epoch + 1, False
+            yield from _fetching(following, _begin(loader, follower, goes_on=following.goes_on))
     finally:
-        following.is_open = False
-        if not has_trained and not following.follower.is_waiting:
-            following.follower.end_epoch()
+        following.open_passes -= 1
+        if has_trained:
+            follower.notes = {"left": bool(follower.batches)}
+        elif follower is not outer:
+            following.follower = outer
+        elif not (follower.is_waiting or following.open_passes):
+            follower.end_epoch()
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class FollowedLoader(ResumableLoader[Any]):
         self.is_waiting = False  # to go on with an epoch
         self.ahead = 0  # of its batches, those that the framework has taken and not yet trained on
         self._lenient = lenient
+        self.notes: dict[str, Any] = {}  # the framework's, which are saved with this rank's position
         self.is_exhausted = False
 
     def end_epoch(self) -> None:
@@ -70,6 +71,10 @@ class FollowedLoader(ResumableLoader[Any]):
         again, self.is_waiting, self.ahead = self.ahead, False, 0
         return self._until_exhausted(self._go_on(again))
 
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
     def done_batches(self) -> Iterator[Any]:
         """Those of the epoch that it waits to go on with, once more."""
         start = self._loaded["start"] or {}
@@ -80,7 +85,7 @@ class FollowedLoader(ResumableLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | self._position(self.ahead) | {"ahead": self.ahead, "exhausted": _has_ended(self)}
-        return state | ({} if self.batches else {"epoch": _epoch_of(self.loader)})
+        return state | {"notes": self.notes} | ({} if self.batches else {"epoch": _epoch_of(self.loader)})
 
     def check_state_dict(self, state: dict[str, Any]) -> str:
         why = super().check_state_dict(state)
@@ -89,7 +94,7 @@ class FollowedLoader(ResumableLoader[Any]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.is_waiting, self.ahead = bool(self.batches), state.get("ahead", 0)
-        self.is_exhausted = state.get("exhausted", False)
+        self.is_exhausted, self.notes = state.get("exhausted", False), state.get("notes", {})
         _set_epoch(self.loader, self.epoch)
 
 
@@ -98,10 +103,11 @@ class RestartedLoader(FollowedLoader):
 
     def state_for_other_ranks(self, states: list[dict[str, Any]]) -> tuple[dict[str, Any], str]:
         state, why = super().state_for_other_ranks(states)
-        fresh = {"epoch": states[0]["epoch"], "batches": 0, "shape": shape_of(self.loader), "start": None}
-        return fresh | {"own": (states[0].get("start") or states[0]).get("own", {})} if why or not state[
-            "batches"
-        ] else state, ""
+        if not why and state["batches"]:
+            return state, ""
+        first = states[0]
+        fresh = {"epoch": first["epoch"], "batches": 0, "shape": shape_of(self.loader), "start": None}
+        return fresh | {"own": (first.get("start") or first).get("own", {})}, ""
 
 
 class StatefulLoader:
@@ -112,6 +118,7 @@ class StatefulLoader:
         self.loader = loader
         self.epoch = self.batches = self.ahead = 0
         self.is_waiting = False
+        self.notes: dict[str, Any] = {}
         self._has_begun = False
         self.is_exhausted = False
         self._generators = generators_of(inner_loader(loader))
@@ -124,6 +131,9 @@ class StatefulLoader:
 
     def skip(self, batches: int) -> None:
         """Its own state has its position."""
+
+    def close(self) -> None:
+        """Its workers are its own."""
 
     @property
     def has_saved_epoch(self) -> bool:
@@ -155,7 +165,7 @@ class StatefulLoader:
         if isinstance(state, dict) and "_iterator_finished" in state:  # or the next epoch would take this one's place
             state = state | {"_iterator_finished": False}
         epoch = self.epoch if self.batches else _epoch_of(self.loader)
-        counts = {"epoch": epoch, "batches": self.batches - self.ahead, "open": bool(self.batches)}
+        counts = {"epoch": epoch, "batches": self.batches - self.ahead, "open": bool(self.batches), "notes": self.notes}
         return counts | {"exhausted": _has_ended(self), "state": state, "own": self._generators.own_states()}
 
     def check_state_dict(self, state: dict[str, Any]) -> str:
@@ -169,7 +179,7 @@ class StatefulLoader:
             self.is_waiting = self._has_begun = True
             if not state["open"]:
                 self.end_epoch()
-        self.is_exhausted = state["exhausted"]
+        self.is_exhausted, self.notes = state["exhausted"], state["notes"]
         self._generators.set_own_states(state["own"])
 
 
@@ -212,6 +222,10 @@ class LateLoaders:
         self._followers[name] = follower
         if name in self._waiting and not follower.check_state_dict(state := self._waiting.pop(name)):
             follower.load_state_dict(state)
+
+    def close(self) -> None:
+        for follower in self._followers.values():
+            follower.close()
 
     def state_dict(self) -> dict[str, Any]:
         for follower in self._followers.values():

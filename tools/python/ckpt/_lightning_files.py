@@ -55,6 +55,9 @@ def draft_of(checkpoint: Mapping[str, Any], record: Mapping[str, Any] | None = N
     for key in (key for key in _HYPERPARAMETERS if isinstance(checkpoint.get(key), Mapping)):
         tree[key], note = _storable(checkpoint[key])
         record |= {key: note} if any(note.values()) else {}
+        if note["left_out"]:
+            why = f"the hyperparameters {', '.join(note['left_out'])} are not saved, since nothing is pickled."
+            warnings.warn(printable(f"{why} Give them to load_from_checkpoint."), CheckpointWarning, stacklevel=1)
     return draft_tree(tree | ({_RECORD: State(record)} if record else {}))
 
 

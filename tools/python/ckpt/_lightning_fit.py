@@ -16,13 +16,13 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ckpt._errors import Error
+from ckpt._errors import Error, printable
 from ckpt._lightning_files import CheckpointIO, record_of
 from ckpt._lightning_loops import Loops, around
-from ckpt._lightning_pending import PendingIO, apply, redo
+from ckpt._lightning_pending import PendingIO, apply, carry_over, moved
 from ckpt._lightning_run import LightningRun
-from ckpt._loader_order import changes
 from ckpt._meeting import all_ranks
+from ckpt._settings import first_change, numbers_in
 from ckpt._stopping import StopListener
 
 
@@ -41,12 +41,6 @@ def _unsaved(callback: callbacks.ModelCheckpoint) -> dict[str, Any]:
     return {name: vars(callback)[name] for name in names if name in vars(callback)}
 
 
-def _restore_unsaved(callback: callbacks.ModelCheckpoint, unsaved: dict[str, Any] | None) -> None:
-    """By default its folder is the logger's, which is new at each start, and in a new folder it forgets its best."""
-    if unsaved and callback.dirpath in (None, unsaved["dirpath"]) and os.path.isdir(unsaved["dirpath"]):
-        vars(callback).update({name: unsaved[name] for name in unsaved.keys() & _unsaved(callback).keys()})
-
-
 def _has_stopped_early(trainer: Any) -> bool:
     """Any other reason to stop, such as a time limit, does not outlast the process."""
     stoppers = [one for one in trainer.callbacks if isinstance(one, callbacks.EarlyStopping)]
@@ -56,7 +50,7 @@ def _has_stopped_early(trainer: Any) -> bool:
 class Fit:
     """Every rank has one, and rank 0's has the run."""
 
-    def __init__(self, trainer: Any, folder: str, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Any, folder: str, options: dict[str, Any], *, allows_change: bool) -> None:
         self._trainer, self._folder, self._stack = trainer, folder, contextlib.ExitStack()
         io = trainer.strategy.checkpoint_io
         self._files = io if isinstance(io, PendingIO) else PendingIO()
@@ -67,7 +61,11 @@ class Fit:
         self._record: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
         self._saved = self._before_batch = trainer.global_step
+        self._old_folders: dict[str, str] = {}  # of the callbacks, by their keys
+        self._allows_change = allows_change
         self._has_started = False
+        self._has_updated = False  # in the last batch
+        self._owes_a_save = False
         self._open = partial(LightningRun, folder, self._files, **options)
 
     def open(self) -> None:
@@ -87,8 +85,7 @@ class Fit:
         if self._step:
             around(stack, trainer._checkpoint_connector, "resume_start", self._read_step)
             stack.enter_context(mock.patch.object(trainer, "num_sanity_val_steps", 0))
-            for callback in self._callbacks:
-                _restore_unsaved(callback, self._record["checkpoints"].get(callback.state_key))
+            self._find_folders()
 
     def _open_run(self) -> str | None:
         if not self._trainer.is_global_zero:
@@ -113,24 +110,55 @@ class Fit:
                 with contextlib.suppress(Error):
                     self._run.change_files(waits=True)
         finally:
-            self._files.callbacks, self._files.asked, self._files.saved, self._files.as_asked = [], [], [], {}
-            self._files.is_next_step = bool
+            self._files.stop_waiting()
             self._stack.__exit__(type(error) if error else None, error, None)
 
-    def _read_step(self, resume_start: Callable[..., None], *_: Any, **__: Any) -> None:
+    def _find_folders(self) -> None:
+        """By default ModelCheckpoint's is the logger's, which is new at each start."""
+        for callback in self._callbacks:
+            if unsaved := self._record["checkpoints"].get(callback.state_key):
+                old = str(unsaved["dirpath"])
+                if callback.dirpath is None and os.path.isdir(old):
+                    callback.dirpath = old
+                self._old_folders[callback.state_key] = old
+
+    def _begin_run(self, run: LightningRun) -> None:
+        """In a new folder ModelCheckpoint would forget its best files, so they come along."""
+        changes = self._record.get("changes", [])
+        for callback in self._callbacks:
+            if old := self._old_folders.get(callback.state_key):
+                changes = moved(changes, old, str(callback.dirpath))
+                carry_over(callback, old, changes)
+        run.begin(self._saved if self._step else None, changes, self._callbacks)
+
+    def _read_step(self, resume_start: Callable[..., None], path: Any = None, **_: Any) -> None:
         """The run's step goes before ckpt_path, so that the same call resumes after a kill."""
+        connector = self._trainer._checkpoint_connector
         with mock.patch.object(self._trainer.strategy, "_checkpoint_io", CheckpointIO()):
             resume_start(self._step)
-        self._trainer._checkpoint_connector._loaded_checkpoint |= self._record["exact"]
+        connector._ckpt_path = path or self._step  # which ModelCheckpoint never removes
+        connector._loaded_checkpoint |= self._record["exact"]
+        states = connector._loaded_checkpoint["callbacks"]
+        for callback in self._callbacks:
+            if (key := callback.state_key) in self._old_folders and key in states:
+                relocated = partial(moved, old=self._old_folders[key], new=str(callback.dirpath))
+                states[key], unsaved = relocated(states[key]), relocated(self._record["checkpoints"][key])
+                vars(callback).update({name: unsaved[name] for name in unsaved.keys() & _unsaved(callback).keys()})
 
     def check_settings(self) -> None:
         """While the optimizers are as the script has made them."""
-        self._settings = _optimizer_settings(self._trainer)
-        then = self._record.get("settings", {})
-        if changed := changes(then, {key: self._settings.get(key) for key in then}):
-            why = f"the run began with {changed}, and its values would silently stay."
-            raise Error("FlagChanged", f"{why} Give a new training another folder.", path=self._folder)
-        self._settings = then or self._settings
+        trainer, then = self._trainer, self._record.get("settings", {})
+        owners = {"hparams": trainer.lightning_module, "datamodule": trainer.datamodule}
+        script = numbers_in({name: owner.hparams for name, owner in owners.items() if owner is not None})
+        now = {"optimizers": _optimizer_settings(trainer), "script": script | {"the seed": os.getenv("PL_GLOBAL_SEED")}}
+        way_out = "Give a new training another folder."
+        if change := first_change(then.get("optimizers", {}), now["optimizers"]):
+            why = f"{change}, but the saved value would silently stay. {way_out}"
+            raise Error("FlagChanged", printable(why), path=self._folder)
+        if not self._allows_change and (change := first_change(then.get("script", {}), now["script"])):
+            why = f"{change}, so this may be another training. {way_out} To go on all the same, give allow_change=True."
+            raise Error("FlagChanged", printable(why), path=self._folder)
+        self._settings = now
 
     def _run_loop(self, run: Callable[[], None]) -> None:
         """Of a finished run, Lightning would skip the hooks that end a training, which may yet change the weights."""
@@ -147,10 +175,9 @@ class Fit:
         if self._step:
             self._loops.check()
         if self._run:
-            self._run.begin()
-            redo(self._record.get("changes", []), pathlib.Path(self._step) if self._step else None, self._callbacks)
+            self._begin_run(self._run)
         if trainer.strategy.checkpoint_io is files:
-            files.callbacks, files.is_next_step = self._callbacks, self._is_next_step
+            files.wait_for_steps(self._callbacks, self._is_next_step)
             for callback in self._callbacks:
                 around(self._stack, callback, "file_exists", self._file_exists)
         # Lightning's handler would end the loop without a save, and talks to other ranks in the middle of a step.
@@ -158,7 +185,7 @@ class Fit:
             signal.signal(signal.SIGTERM, self._handler)
         on_run_start()
         if self._step:
-            self._loops.go_on(partial(trainer._checkpoint_connector.restore, self._step))
+            self._loops.go_on(partial(trainer._checkpoint_connector.restore, trainer.ckpt_path))
 
     def _file_exists(self, file_exists: Callable[..., bool], path: str, trainer: Any) -> bool:
         return bool(trainer.strategy.broadcast(self._files.will_exist(path, file_exists(path, trainer))))
@@ -171,7 +198,7 @@ class Fit:
         """The module's hooks come after a callback's, and those of an epoch's end after a batch's."""
         trainer, progress = self._trainer, self._trainer.fit_loop.epoch_progress.current
         if trainer.global_step <= self._saved or progress.processed > progress.completed:
-            return bool(trainer.global_step > self._saved)
+            return trainer.global_step > self._saved and self._ends_without_gradients()
         hooks = ("on_train_batch_end", "on_validation_end", "on_validation_model_train")
         may_change = self._epoch_ends() or any(is_overridden(hook, trainer.lightning_module) for hook in hooks)
         return trainer.global_step > self._before_batch and not may_change
@@ -179,13 +206,21 @@ class Fit:
     def _after_batch(self, on_advance_end: Callable[[Any], None], fetcher: Any) -> None:
         """A batch without an update has left gradients, which no step holds."""
         on_advance_end(fetcher)
-        has_updated, self._before_batch = self._trainer.global_step > self._before_batch, self._trainer.global_step
-        if has_updated and not self._epoch_ends():
+        step = self._trainer.global_step
+        self._has_updated, self._before_batch = step > self._before_batch, step
+        if self._has_updated and not self._epoch_ends():
             self._between(in_epoch=True)
 
     def _after_epoch(self, on_advance_end: Callable[[], None]) -> None:
         on_advance_end()
-        self._between(in_epoch=False)
+        if self._ends_without_gradients():
+            self._between(in_epoch=False)
+        else:
+            self._owes_a_save = self._saves_each_epoch
+
+    def _ends_without_gradients(self) -> bool:
+        """A module that optimises by itself may carry them into the next epoch."""
+        return self._has_updated or self._trainer.lightning_module.automatic_optimization or self._is_last_epoch()
 
     def _is_last_epoch(self) -> bool:
         trainer = self._trainer
@@ -197,7 +232,7 @@ class Fit:
 
     def _between(self, *, in_epoch: bool) -> None:
         trainer, run, step = self._trainer, self._run, self._trainer.global_step
-        is_due = not in_epoch and (self._saves_each_epoch or self._is_last_epoch())
+        is_due = self._owes_a_save or (not in_epoch and (self._saves_each_epoch or self._is_last_epoch()))
         if run:
             self._change_files(waits=False)
             if not in_epoch or self._files.asked or step % (trainer.log_every_n_steps or step + 1) == 0:
@@ -221,7 +256,7 @@ class Fit:
             run.log(step, **values)
 
     def _save(self, step: int, *, in_epoch: bool) -> None:
-        trainer, self._saved = self._trainer, step
+        trainer, self._saved, self._owes_a_save = self._trainer, step, False
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         with all_ranks("Trainer.fit") as ranks:
             record = {"ranks": ranks.all_gather(self._loops.state(in_epoch=in_epoch)), "settings": self._settings}
@@ -243,6 +278,6 @@ class Fit:
             self._run.wait()
             self._change_files(waits=True)
             apply(files.asked, pathlib.Path(), healthy=True)  # no step has come for these, so none is a link
-        files.callbacks, files.asked = [], []
+        files.stop_waiting()
         self._trainer.strategy.barrier()
         on_run_end()

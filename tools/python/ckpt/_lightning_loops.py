@@ -13,8 +13,9 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
+from ckpt._buckets import bucket_orders, restore_buckets
 from ckpt._errors import Error
-from ckpt._following import Followed, Follower, LateLoaders, follower_of, is_stateful
+from ckpt._following import Followed, LateLoaders, follower_of, is_stateful
 from ckpt._objects import global_generators, set_global_generators
 
 _SUMS = ("value", "cumulated_batch_size")  # of what is logged with on_epoch=True
@@ -70,9 +71,33 @@ class Loops:
         )
         self._loaders: list[_Loader] = []
         self._val_loaders = LateLoaders()
+        self._earlier: dict[str, Any] = dict(state["earlier"]) if state else {}  # the generators, earlier on
         self._sums: dict[str, Any] = {}  # of the resumed epoch, until each is logged again
         around(stack, self._fit, "_load_combined_loader_states", self._follow_training)
+        around(stack, self._fit, "setup_data", self._set_up_training)
         around(stack, self._val, "setup_data", self._follow_validation)
+        stack.callback(self._close)
+
+    def _close(self) -> None:
+        self._val_loaders.close()
+        for loader in self._loaders:
+            loader.follower.close()
+
+    def _set_up_training(self, setup_data: Callable[[], None]) -> None:
+        """It comes before each epoch's hooks. What these and train_dataloader() draw, a resume must draw again."""
+        progress = self._fit.epoch_progress.current
+        if self._state and self._fit._combined_loader is None:
+            epoch, generators = self._earlier["loaders"]
+            set_global_generators(generators)
+            with mock.patch.object(progress, "processed", epoch):
+                setup_data()
+            return
+        if self._fit._combined_loader is None or self._fit._should_reload_train_dl:
+            self._earlier["loaders"] = [progress.processed, global_generators()]
+        setup_data()
+        if self._state:
+            set_global_generators(self._earlier["epoch"])
+        self._earlier["epoch"] = global_generators()
 
     def _follow_training(self, load_states: Callable[[], None]) -> None:
         if self._state is None:
@@ -116,7 +141,9 @@ class Loops:
             "loaders": [follower.state_dict() for follower in followers],
             "cycled": list(getattr(self._fit._combined_loader._iterator, "_consumed", ())),
             "val_loaders": self._val_loaders.state_dict(),
-            "reloaded": [self._fit._last_train_dl_reload_epoch, self._val._last_val_dl_reload_epoch],
+            "earlier": dict(self._earlier),
+            "val_reloaded": self._val._last_val_dl_reload_epoch,
+            "buckets": bucket_orders(self._trainer.strategy.model),
             "frozen": [name for name, weight in module.named_parameters() if not weight.requires_grad],
             "evaluating": [name for name, one in module.named_modules() if not one.training],
             **_copied(numbers),
@@ -125,8 +152,6 @@ class Loops:
     def check(self) -> None:
         """Once the loaders are there."""
         state = self._state or {}
-        if not state["in_epoch"] and self._trainer.reload_dataloaders_every_n_epochs:
-            return
         pairs = zip(self._loaders, state["loaders"], strict=False)
         reasons = [why for loader, one in pairs if (why := loader.follower.check_state_dict(one))]
         if reasons or len(self._loaders) != len(state["loaders"]):
@@ -160,13 +185,11 @@ class Loops:
     def _restore(self, fetcher: Any = None) -> None:
         state, self._state = self._state or {}, None
         self._restore_module(state)
-        self._fit._last_train_dl_reload_epoch, self._val._last_val_dl_reload_epoch = state["reloaded"]
+        restore_buckets(self._trainer.strategy.model, state["buckets"])
+        self._val._last_val_dl_reload_epoch = state["val_reloaded"]
         self._val_loaders.load_state_dict(state["val_loaders"])
-        followers: list[Follower] = [loader.follower for loader in self._loaders]
-        for follower, one in zip(followers, state["loaders"], strict=False):
-            if not follower.check_state_dict(one):
-                follower.load_state_dict(one)
-        for loader in self._loaders:
+        for loader, one in zip(self._loaders, state["loaders"], strict=True):
+            loader.follower.load_state_dict(one)
             loader.is_muted = False
         if fetcher is not None:
             iter(fetcher)

@@ -54,6 +54,24 @@ def apply(changes: list[Change], step: pathlib.Path, *, healthy: bool) -> None:
         sync_folder(folder)
 
 
+def moved(value: Any, old: str, new: str) -> Any:
+    """With the paths in one folder changed to another."""
+    if isinstance(value, dict):
+        return {moved(key, old, new): moved(part, old, new) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(moved(part, old, new) for part in value)
+    return new + value[len(old) :] if isinstance(value, str) and f"{value}/".startswith(f"{old}/") else value
+
+
+def carry_over(callback: ModelCheckpoint, old: str, changes: list[Change]) -> None:
+    """Links its files into its new folder. The old one may be another program's by now, so nothing there changes."""
+    hidden = [os.path.join(os.path.dirname(path), how) for path, how in changes if how not in (_LINK, _REMOVE)]
+    for path in filter(None, [callback.best_model_path, callback.last_model_path, *callback.best_k_models, *hidden]):
+        if not os.path.exists(path) and os.path.isfile(before := moved(path, str(callback.dirpath), old)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            _link(pathlib.Path(before).resolve(), pathlib.Path(path))
+
+
 def redo(changes: list[Change], step: pathlib.Path | None, callbacks: list[ModelCheckpoint]) -> None:
     """At a start. It touches only the callbacks' own folders, and clears what a later, lost step has left there."""
     folders = [
@@ -67,14 +85,19 @@ def redo(changes: list[Change], step: pathlib.Path | None, callbacks: list[Model
 
 
 class PendingIO(CheckpointIO):
-    """`is_next_step` says whether the next step will have the weights and the optimizer state of this moment."""
-
     def __init__(self) -> None:
-        self.callbacks: list[ModelCheckpoint] = []  # whose files wait; none outside the training loop
-        self.is_next_step: Callable[[], bool] = bool
+        self.stop_waiting()
+
+    def wait_for_steps(self, callbacks: list[ModelCheckpoint], is_next_step: Callable[[], bool]) -> None:
+        """From now on the files of these callbacks do. The function says whether the next step will have the weights
+        and the optimizer state of this moment."""
+        self.callbacks, self.is_next_step = callbacks, is_next_step
         self.asked: list[Change] = []  # since the last step
         self.saved: list[Change] = []  # with the step that is on its way
         self.as_asked: dict[str, Any] = {}  # how far the loops were, as a linked file is to tell it
+
+    def stop_waiting(self) -> None:
+        self.wait_for_steps([], bool)
 
     def _is_theirs(self, path: str) -> bool:
         return any(path in (one.best_model_path, one.last_model_path, *one.best_k_models) for one in self.callbacks)

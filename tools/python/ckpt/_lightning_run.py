@@ -5,11 +5,13 @@ from typing import Any
 
 from ckpt._file import Path
 from ckpt._lightning_files import draft_of
-from ckpt._lightning_pending import PendingIO, apply
+from ckpt._lightning_pending import Change, PendingIO, apply, redo
 from ckpt._ranks import Ranks
 from ckpt._run import Run
 from ckpt._steps import step_name
 from ckpt._tensors import Draft
+
+_APPLIED = ".applied"  # has the number of the last step whose changes to ModelCheckpoint's files are durable
 
 
 class LightningRun(Run):
@@ -32,13 +34,17 @@ class LightningRun(Run):
             found = self._survey()
             return None if found is None else str(self._path / pathlib.Path(found.path).name)
 
-    def begin(self) -> None:
+    def begin(self, step: int | None, changes: list[Change], callbacks: list[Any]) -> None:
+        """The step's changes are made, unless they have been: a later training may have changed the files since."""
         with self._call("resume"):
             self._begin()
+        is_applied = (self._path / _APPLIED).exists() and (self._path / _APPLIED).read_text() == str(step)
+        redo(changes, None if step is None or is_applied else self._path / step_name(step), callbacks)
+        (self._path / _APPLIED).write_text(str(step))
 
     def save_checkpoint(self, step: int, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        """The changes of the step before must have been made."""
         files = self._files
-        self.change_files(waits=True)
 
         def make_draft() -> Draft:
             exact = {key: checkpoint[key] for key in files.as_asked}
@@ -60,4 +66,5 @@ class LightningRun(Run):
                 return False
         changes, self._files.saved = self._files.saved, []
         apply(changes, self._path / step_name(self._last), healthy=self._last not in self._unhealthy)
+        (self._path / _APPLIED).write_text(str(self._last))
         return True

@@ -94,11 +94,11 @@ class ResumableLoader(Generic[Batch]):
         else:
             iterator = epoch.begin()
         self._current, self._loaded = epoch, {}
-        return itertools.chain(itertools.islice(iterator, again), self._counted(iterator))
+        return itertools.chain(itertools.islice(iterator, again), self._counted(epoch, iterator))
 
-    def _counted(self, iterator: Iterator[Batch]) -> Iterator[Batch]:
+    def _counted(self, epoch: Epoch, iterator: Iterator[Batch]) -> Iterator[Batch]:
         for batch in iterator:
-            self.batches += 1
+            self.batches += epoch is self._current
             yield batch
 
     def _end_epoch(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ckpt._dividing import rest_of_epoch
 from ckpt._errors import Error
 from ckpt._loader_generators import Draws, Generators
-from ckpt._loader_order import checksum, contents_of, inner_loader, is_stream, wrapper_names
+from ckpt._loader_order import checksum, contents_of, draws_order_at_once, inner_loader, is_stream, wrapper_names
 from ckpt._loader_workers import Workers
 from ckpt._transport import place_in_job
 
@@ -48,7 +48,9 @@ class Epoch:
         # A dispatcher fetches for all ranks, and a batch ahead.
         ahead = 2 * place_in_job()[1] + 2
         prefetched = getattr(self._inner, "num_workers", 0) * (getattr(self._inner, "prefetch_factor", 0) or 0)
-        self._samples = Draws(generators, ahead + prefetched, self._start.get("samples", {}))
+        self._samples = Draws(
+            generators, 0 if draws_order_at_once(self._inner) else ahead + prefetched, self._start.get("samples", {})
+        )
         self._fetches = Draws(generators, ahead, self._start.get("fetches", {}))
 
     @property

@@ -1,6 +1,8 @@
 """The generators that loading may draw from, and the moments at which it did."""
 
 import contextlib
+import functools
+import os
 import random
 import types
 from collections.abc import Callable, Iterator
@@ -14,13 +16,24 @@ from ckpt._objects import accessors, global_generators, set_global_generators
 
 _MOST_OBJECTS = 1000  # that are searched
 _MOST_ITEMS = 64  # a larger container holds data
-_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, str, bytes, int, float)
+_NOT_SEARCHED = (type, types.ModuleType, torch.Tensor, np.ndarray, str, bytes, int, float)
+_TRAINERS = ("trainer", "_trainer")  # through which a data module leads to all else
+_COUNTERS = ("epoch", "_epoch", "current_epoch")  # from which a sampler or a dataset may seed itself
 
 
 def _members(owner: Any) -> dict[Any, Any]:
     if type(owner) in (list, tuple, dict):
         return {} if len(owner) > _MOST_ITEMS else owner if isinstance(owner, dict) else dict(enumerate(owner))
-    return dict(getattr(owner, "__dict__", {}))
+    if isinstance(owner, types.MethodType):
+        return {"self": owner.__self__}
+    if isinstance(owner, functools.partial):
+        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    if isinstance(owner, types.FunctionType):
+        with contextlib.suppress(ValueError):  # a variable of its closure has no value yet
+            return dict(
+                zip(owner.__code__.co_freevars, (cell.cell_contents for cell in owner.__closure__ or ()), strict=True)
+            )
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in _TRAINERS}
 
 
 def _search(roots: dict[str, Any]) -> dict[str, Any]:
@@ -55,30 +68,50 @@ class Generators:
     def __init__(self, roots: Callable[[], dict[str, Any]]) -> None:
         self._roots = roots
         self._known: dict[str, Any] = {}
+        self._counters: dict[str, tuple[dict[str, Any], str]] = {}  # the attributes that each is among, and its name
+        self._made: dict[str, tuple[dict[str, Any], str]] = {}  # here, before its owner would have
         self._glances = 0
 
     def own(self) -> dict[str, Any]:
+        found = _search(self._roots())
+        owners = {path: vars(owner) for path, owner in found.items() if type(getattr(owner, "__dict__", None)) is dict}
+        self._counters = {
+            f"{path}.{name}": (own, name)
+            for path, own in owners.items()
+            for name in _COUNTERS
+            if type(own.get(name)) is int
+        }
         self._known = {
             path: value
-            for path, value in _search(self._roots()).items()
+            for path, value in found.items()
             if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
         }
         return self._known
 
     def own_states(self, generators: dict[str, Any] | None = None) -> dict[str, Any]:
+        """With the counts of epochs."""
         generators = self.own() if generators is None else generators
-        return {path: accessors(path, generator)[0]() for path, generator in generators.items()}
+        states = {path: accessors(path, generator)[0]() for path, generator in generators.items()}
+        return states | {path: own[name] for path, (own, name) in self._counters.items()}
 
     def set_own_states(self, states: dict[str, Any]) -> None:
-        """One that its owner makes at the first use is made here."""
+        """A generator that its owner makes at the first use is made here, and unmade for an earlier state."""
+        for own, name in (self._made.pop(path) for path in self._made.keys() - states.keys()):
+            own[name] = None
         found = _search(self._roots()) if states else {}
         for path, state in states.items():
             place, _, name = path.rpartition(".")
-            if path not in found and name in _members(found.get(place)) and _members(found[place])[name] is None:
-                with contextlib.suppress(TypeError):  # its owner is a container
-                    found[path] = vars(found[place])[name] = _generator_for(state)
+            own = getattr(found.get(place), "__dict__", {})
+            if type(state) is int:
+                own |= {name: state}
+                continue
+            if path not in found and own.get(name, "") is None:
+                found[path] = own[name] = _generator_for(state)
+                self._made[path] = own, name
             if isinstance(found.get(path), GENERATOR_TYPES):
                 accessors(path, found[path])[1](state)
+                # The collators of transformers make a generator anew unless this process has made it.
+                own |= {f"_{name}_pid": os.getpid()} if f"_{name}_pid" in own else {}
 
     def get(self) -> dict[str, Any]:
         return {"global": global_generators(), "own": self.own_states()}
@@ -109,6 +142,7 @@ class Draws:
     """
 
     def __init__(self, generators: Generators, depth: int, earlier: dict[int, Any]) -> None:
+        """With a depth of 0, only the first call is watched."""
         self.before = dict(earlier)  # by the number of the call
         self.replaying = False
         self._generators, self._depth = generators, depth
@@ -118,11 +152,13 @@ class Draws:
             if number in self.before:
                 self._generators.set(self.before[number])
             return next(iterator)
+        if number and not self._depth:
+            return next(iterator)
         before = self._generators.glance()
         try:
             return next(iterator)
         finally:
             if not same(before, self._generators.glance()):
                 self.before[number] = before
-                for old in sorted(self.before)[1 : -self._depth]:
+                for old in sorted(self.before)[1 : -self._depth or None]:
                     del self.before[old]

@@ -126,3 +126,9 @@ def changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return "; ".join(
         f"{key} {then.get(key)}, not {now.get(key)}" for key in {**then, **now} if then.get(key) != now.get(key)
     )
+
+
+def draws_order_at_once(loader: Any) -> bool:
+    """Whether its samplers are known to draw from the global generators only as an epoch begins."""
+    modules = (type(part).__module__ for path, part in parts_of(loader).items() if path.endswith("sampler"))
+    return all(module.partition(".")[0] in ("torch", "accelerate", "builtins") for module in modules)

@@ -168,6 +168,10 @@ class Workers:
             self._states[worker] = report
         return batch
 
+    def close(self) -> None:
+        """Lets go of workers that persist."""
+        self._twin = None
+
     def end_epoch(self) -> None:
         """Workers that persist have drawn for the batches that nobody took, too."""
         self.rows.closed = True

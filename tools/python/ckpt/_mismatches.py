@@ -12,6 +12,7 @@ class Mismatches:
     path: str
     strict: bool
     changed: bool = False  # whether the live objects have begun to take their states
+    allows_surplus: bool = False
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     reshaped: list[str] = field(default_factory=list)
@@ -22,7 +23,8 @@ class Mismatches:
         self._note(self.missing, name, "is missing from the checkpoint")
 
     def surplus(self, name: str) -> None:
-        self._note(self.unexpected, name, "is extra in the checkpoint")
+        if not self.allows_surplus:
+            self._note(self.unexpected, name, "is extra in the checkpoint")
 
     def differs(self, name: str, how: str) -> None:
         self._note(self.reshaped, name, how)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ckpt._boxes import is_distributed
+from ckpt._buckets import BUCKETS
 from ckpt._elastic import Elastic
 from ckpt._errors import Error
 from ckpt._held import GENERATOR_TYPES, same, within
@@ -52,7 +53,7 @@ def _own_trees(loading: Load) -> dict[str, Any]:
 
 
 def _note_surplus(loading: Load, trees: dict[str, Any], live: dict[str, Any]) -> None:
-    for name in trees.keys() - live.keys() - {GENERATORS}:
+    for name in trees.keys() - live.keys() - {GENERATORS, BUCKETS}:
         # What was held by a wrapper that is now gone, such as Accelerate's around a scheduler, may be the object.
         owner, unpack = name.partition(".")[0], partial(loading.source.unpacker.unpack, lenient=True)
         if owner == name or not within(unpack(trees[name]), unpack(trees.get(owner))):

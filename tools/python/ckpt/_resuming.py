@@ -1,11 +1,13 @@
 """What a step of a run holds besides the model and its optimizers, and the way back from a step into all of them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ckpt import _native
+from ckpt._buckets import BUCKETS, bucket_orders, restore_buckets
 from ckpt._elastic import find_twins
 from ckpt._held import GENERATOR_TYPES, held_by
 from ckpt._loader import ResumableLoader
@@ -55,9 +57,19 @@ def _gather_states(model: nn.Module, optimizer: Optimizers, objects: dict[str, A
 
 
 def draft_step(
-    step: int, model: nn.Module, optimizer: Optimizers, objects: dict[str, Any], *, extra: Any, frozen: bool
+    step: int | None,
+    model: nn.Module,
+    optimizer: Optimizers,
+    objects: dict[str, Any],
+    *,
+    extra: Any,
+    frozen: bool,
+    alone: bool = False,
 ) -> Draft:
-    values = {"extra": extra, "objects": _gather_states(model, optimizer, objects)}
+    """Collective, unless one rank of a job saves `alone`."""
+    orders = [] if alone else bucket_orders(model)
+    states = _gather_states(model, optimizer, objects) | ({BUCKETS: orders} if orders else {})
+    values = {"extra": extra, "objects": states}
     draft = draft_model(model, optimizer, values, frozen=frozen, objects=objects)
     draft.manifest.step = step
     return draft
@@ -114,8 +126,12 @@ def plan_resume(
     *,
     strict: bool,
     elastic: bool,
+    takes_part: bool = False,
 ) -> Resume:
-    """Collective. Refuses what does not fit the verified step, and changes nothing."""
+    """Collective. Refuses what does not fit the verified step, and changes nothing.
+
+    With `takes_part` the step may have optimizers and objects that are not given.
+    """
     objects = {name: value for name, value in objects.items() if value is not None}
     peers = peers_of(ranks, step, model)
     twins = find_twins(ranks, lambda: _generators_among(model, optimizer, objects)) if elastic else None
@@ -126,9 +142,13 @@ def plan_resume(
         for name, value in objects.items():
             accessors(name, value)
         loading = Load(Stored(step, peers), strict=strict)
+        if orders := loading.source.metadata.get("objects", {}).get(BUCKETS):
+            loading.then(BUCKETS, partial(restore_buckets, model, orders))
         loading.bind_model(view, loading.source.model(view.keys))
+        loading.mismatches.allows_surplus = takes_part
         loading.bind_optimizers(optimizers)
         bind_objects(loading, objects, _held(model, optimizers, objects), twins)
+        loading.mismatches.allows_surplus = False
         extra = loading.source.extra()
         loading.mismatches.settle()
         return Resume(loading.source.manifest.step or 0, extra, loading)

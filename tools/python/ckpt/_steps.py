@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pathlib
+import re
 import time
 import warnings
 from collections.abc import Iterator
@@ -31,6 +32,12 @@ class Step(int):
 
 def step_name(step: int) -> str:
     return f"step_{step:08}.ckpt"
+
+
+def numbered(folder: pathlib.Path, prefix: str) -> list[tuple[int, pathlib.Path]]:
+    """A framework's folders of checkpoints, oldest first."""
+    matches = ((re.fullmatch(f"{prefix}([0-9]+)", path.name), path) for path in folder.glob(f"{prefix}*"))
+    return sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())
 
 
 def _step_of(entry: dict[str, Any]) -> Step:

@@ -6,18 +6,22 @@ last step, or on the training's, waits until all that belongs to the step has ha
 
 import contextlib
 import json
+import pathlib
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 import transformers
 
 from ckpt._errors import Error
 from ckpt._following import Followed, Follower, LateLoaders, RestartedLoader, follower_of
 from ckpt._loader_order import length
 from ckpt._objects import global_generators, set_global_generators
-from ckpt._trainer_state import SUMMARY, callback_settings, gather_files, restore_callbacks, write_files
+from ckpt._trainer_callbacks import First, Last
+from ckpt._trainer_state import callback_settings, gather_files, restore_callbacks, write_files
 from ckpt._trainer_steps import SCORE, TrainerSteps
 
 
@@ -53,6 +57,8 @@ class Training:
         self._trainer, self.steps, self._settings, self._save_as_usual = trainer, steps, settings, save_as_usual
         self._extra = extra or {}
         self.resumes_a_step = extra is not None
+        self._knows_position = "files" in self._extra  # which a step of format version 1 does not
+        self.loss_sum: Any = self._extra.get("loss_sum", 0.0)  # over all steps, and with each start's
         self._loader: _TrainLoader | None = None
         self.eval_loaders = LateLoaders()
         self._generators: dict[str, Any] | None = None  # of the step
@@ -66,17 +72,24 @@ class Training:
         self._asked = False  # for a save, by the Trainer
         self._until_begun = contextlib.ExitStack()
         self._until_first_step = contextlib.ExitStack()
+        self._after_summary = contextlib.ExitStack()
 
     def enter(self, stack: contextlib.ExitStack, usual: str | None) -> str | None:
         """Returns the folder from which the Trainer is to resume. `usual` is a checkpoint of the usual Trainer's."""
         trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
         # A save in the middle of a step could not be resumed, and SIGTERM is heeded here anyway.
         aside = [one for one in callbacks if type(one).__name__ == "JITCheckpointCallback"]
-        first, last = _First(self), _Last(self)
+        first, last = First(self), Last(self)
         callbacks[:] = [first, *(one for one in callbacks if one not in aside), last]
         stack.callback(callbacks.extend, aside)
         stack.callback(lambda: [callbacks.remove(one) for one in (first, last)])
         stack.enter_context(self._until_begun)
+        stack.enter_context(self._after_summary)
+        # On the object, since a subclass may override these without calling ours.
+        stack.enter_context(
+            mock.patch.object(trainer, "get_train_dataloader", partial(self._follow, trainer.get_train_dataloader))
+        )
+        stack.enter_context(mock.patch.object(trainer, "training_step", partial(self._add_loss, trainer.training_step)))
         stack.enter_context(self._until_first_step)
         if not self._extra and not usual:
             return None
@@ -94,7 +107,13 @@ class Training:
         write_files(self._extra, folder)
         return folder
 
-    def follow(self, loader: Any) -> Any:
+    def _add_loss(self, training_step: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        loss = training_step(*args, **options)
+        self.loss_sum = self.loss_sum + loss.detach().float().nan_to_num(0, 0, 0)
+        return loss
+
+    def _follow(self, get_train_dataloader: Callable[[], Any]) -> Any:
+        loader = get_train_dataloader()
         if self._loader is not None:  # a callback has asked for one
             return loader
         ignores = self._trainer.args.ignore_data_skip
@@ -107,9 +126,17 @@ class Training:
             raise Error("Unsupported", "this Trainer trains without get_train_dataloader(), so no resume could follow.")
         return self._loader.follower
 
-    def _objects(self, *, with_loaders: bool = True) -> dict[str, Any]:
-        objects = {"scheduler": self._trainer.lr_scheduler, "scaler": self._trainer.accelerator.scaler}
-        return objects | ({"loader": self._follower, "eval_loaders": self.eval_loaders} if with_loaders else {})
+    def _objects(self, *, with_loader: bool = True) -> dict[str, Any]:
+        """TRL's reference model changes only with sync_ref_model."""
+        trainer = self._trainer
+        objects = {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+        if getattr(trainer.args, "sync_ref_model", False) and with_loader:
+            objects["ref_model"] = getattr(trainer, "ref_model", None)
+        return objects | ({"loader": self._follower} if with_loader else {})
+
+    @property
+    def usual_folder(self) -> pathlib.Path:
+        return self.steps.folder / f"checkpoint-{self._trainer.state.global_step}"
 
     def has_nothing_to_do(self, max_steps: int) -> bool:
         is_finished = bool(self._extra) and (self._saved >= max_steps or self.stopped_early)
@@ -127,6 +154,10 @@ class Training:
     def is_at_an_epochs_end(self) -> bool:
         return float(self._trainer.state.epoch or 0).is_integer()
 
+    @property
+    def stops_within_an_epoch(self) -> bool:
+        return self.stopped_by_signal and not (self.is_at_an_epochs_end or self.is_finished)
+
     def begin(self) -> None:
         trainer, state, steps = self._trainer, self._trainer.state, self.steps
         trainer.callback_handler.train_dataloader = self._follower.loader
@@ -135,9 +166,10 @@ class Training:
         elif state.global_step != self._saved:
             raise Error("Unsupported", "this version of transformers has not taken up the saved trainer_state.json.")
         else:
-            objects = self._objects(with_loaders="files" in self._extra)
+            objects = self._objects(with_loader=self._knows_position)
             steps.resume(trainer.model_wrapped, trainer.optimizer, objects, elastic=trainer.args.ignore_data_skip)
             self._generators = global_generators()
+            self.eval_loaders.load_state_dict(self._follower.notes.get("eval_loaders", {}))
             trainer.objective = self._extra.get("objective")
         self._until_begun.close()
         if state.global_step:
@@ -158,6 +190,14 @@ class Training:
                 self.log({SCORE: state.best_metric})
             steps.save_model(self._saved, trainer.model_wrapped, self._extra, frozen=self._keeps_frozen)
 
+    def begin_epoch(self) -> None:
+        """Callbacks see an epoch begin again if it is resumed, and must then draw what they drew before."""
+        self.save_if_wanted()
+        self.epoch_has_ended, notes = False, self._follower.notes
+        if self._follower.is_waiting and "epoch_start" in notes:
+            set_global_generators(notes["epoch_start"])
+        notes["epoch_start"] = global_generators()
+
     def restore_generators(self) -> None:
         if self._generators:
             set_global_generators(self._generators)
@@ -165,7 +205,7 @@ class Training:
     def _skip(self, loader: Any, batches: int = 0) -> Any:
         """In the place of Accelerate's skip_first_batches, whose loader would draw its order anew."""
         follower = self._follower
-        if "files" not in self._extra:
+        if not self._knows_position:
             follower.skip(batches)
         elif length(loader) is not None and follower.batches != batches:
             why = f"the step was saved after {follower.batches} batches of its epoch, but the Trainer counts {batches}."
@@ -207,72 +247,27 @@ class Training:
         if self._best_step == self._saved or (asked and trainer.args.save_strategy == "best"):
             self.log({SCORE: state.best_metric})
         extra = self._settings | gather_files(trainer, self._save_as_usual) | {"best_step": self._best_step}
+        self._follower.notes["eval_loaders"] = self.eval_loaders.state_dict()
+        extra["loss_sum"] = self._mean_of_ranks(self.loss_sum)
         extra |= {"stopped_early": self.stopped_early and callback_settings(trainer), "finished": self.is_finished}
         extra |= {"objective": getattr(trainer, "objective", None)} if state.is_hyper_param_search else {}
         self.steps.save(
             self._saved, trainer.model_wrapped, trainer.optimizer, self._objects(), extra, frozen=self._keeps_frozen
         )
 
+    def _mean_of_ranks(self, value: Any) -> float:
+        accelerator = self._trainer.accelerator
+        return float(accelerator.gather(torch.as_tensor(value, device=accelerator.device).reshape(-1)).mean())
+
+    def sum_up(self, summary: dict[str, Any]) -> None:
+        """The Trainer would average only this start's losses, and then remove every checkpoint but its best."""
+        self.end()
+        if "loss_sum" in self._extra:
+            summary["train_loss"] = self._mean_of_ranks(self.loss_sum) / self._trainer.state.global_step
+        if self._best_step is not None:
+            self._after_summary.enter_context(mock.patch.object(self._trainer.args, "save_total_limit", None))
+
     def end(self) -> None:
         """On return the best step can be read."""
         self.save_if_wanted(at_the_end=True)
         self.steps.finish() if self.is_finished else self.steps.run.wait()
-
-
-class _First(transformers.TrainerCallback):
-    """Comes before the user's callbacks."""
-
-    def __init__(self, training: Training) -> None:
-        self._training = training
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.begin()
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.save_if_wanted()
-        self._training.epoch_has_ended = False
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        training = self._training
-        if training.stopped_by_signal and not (training.is_at_an_epochs_end or training.is_finished):
-            training.save_if_wanted()
-        training.epoch_has_ended = True
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.was_stopping, control.should_training_stop = control.should_training_stop, False
-
-    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if SUMMARY in given["logs"]:
-            self._training.end()
-
-
-class _Last(transformers.TrainerCallback):
-    """Comes after them."""
-
-    def __init__(self, training: Training) -> None:
-        self._training = training
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.restore_generators()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.note_step()
-        control.should_training_stop |= self._training.stopped_by_signal
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        training = self._training
-        if training.stopped_by_signal and not (training.is_at_an_epochs_end or training.is_finished):
-            control.should_log = control.should_evaluate = control.should_save = False
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training.stopped_early |= control.should_training_stop
-        control.should_training_stop |= self._training.was_stopping
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        training = self._training
-        if not (training.is_at_an_epochs_end or training.epoch_has_ended or training.is_finished):
-            training.save_if_wanted()
-
-    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if SUMMARY not in given["logs"]:
-            self._training.log(given["logs"])

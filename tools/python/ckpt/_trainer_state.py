@@ -1,6 +1,7 @@
 """What a step records of a Hugging Face Trainer: its settings, its callbacks, and the small files of its checkpoint."""
 
 import contextlib
+import dataclasses
 import json
 import pathlib
 import tempfile
@@ -11,14 +12,19 @@ from unittest import mock
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from ckpt._errors import Error
+from ckpt._errors import Error, printable
 from ckpt._loader_order import changes, checksum
+from ckpt._settings import first_change, numbers_in
 from ckpt._trainer_takeover import STATE_FILE
 
 SUMMARY = "train_runtime"  # the key by which the last line of a training's log is known
 
 _ORDER = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
 _OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")  # a step overrides these
+_RECIPE = (
+    *("optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
+    *("label_smoothing_factor", "neftune_noise_alpha"),
+)
 _ROWS_COMPARED = 16
 
 
@@ -34,22 +40,35 @@ def _rows_checksum(rows: Any) -> int | None:
     return checksum([row.get(key) for row in some if isinstance(row, Mapping) for key in keys])
 
 
+def _recipe(trainer: Any) -> dict[str, str]:
+    """With the numbers in the model's config and in the arguments that a subclass has added."""
+    args, usual = trainer.args, {one.name for one in dataclasses.fields(transformers.TrainingArguments)}
+    added = {one.name: getattr(args, one.name) for one in dataclasses.fields(args) if one.name not in usual}
+    config = getattr(trainer.accelerator.unwrap_model(trainer.model), "config", None)
+    names = {name: str(getattr(args, name)) for name in _RECIPE if hasattr(args, name)}
+    return names | numbers_in(added | {"config": getattr(config, "__dict__", {})})
+
+
 def settings_of(trainer: Any) -> dict[str, Any]:
     """Those that a resume must share with its step."""
     order = {name: getattr(trainer.args, name) for name in _ORDER}
     order["the checksum of train_dataset"] = _rows_checksum(trainer.train_dataset)
-    return {"data_order": order, "optimizer": {name: getattr(trainer.args, name) for name in _OPTIMIZER}}
+    optimizer = {name: getattr(trainer.args, name) for name in _OPTIMIZER}
+    return {"data_order": order, "optimizer": optimizer, "recipe": _recipe(trainer)}
 
 
-def check_settings(then: dict[str, Any], now: dict[str, Any], folder: str, *, ignores_data: bool) -> None:
-    for key, effect, way_out in (
-        ("optimizer", "the saved value would silently stay", ""),
-        ("data_order", "the wrong data would be skipped", " With ignore_data_skip=True this one goes on all the same."),
+def check_settings(
+    then: dict[str, Any], now: dict[str, Any], folder: str, *, ignores_data: bool, is_asked: bool
+) -> None:
+    for key, is_waived, effect, way_out in (
+        ("optimizer", False, "the saved value would silently stay", ""),
+        ("data_order", ignores_data, "the wrong data would be skipped", "ignore_data_skip=True"),
+        ("recipe", is_asked, "this may be another training", "resume_from_checkpoint=True"),
     ):
-        for name, value in () if ignores_data and key == "data_order" else then.get(key, {}).items():
-            if now[key][name] != value:
-                why = f"{name} was {value} and is {now[key][name]}, so {effect}."
-                raise Error("FlagChanged", f"{why} Give a new training another output_dir.{way_out}", path=folder)
+        if not is_waived and (change := first_change(then.get(key, {}), now[key])):
+            way_out = f" To go on from this run's weights all the same, give {way_out}." if way_out else ""
+            why = f"{change}, so {effect}. Give a new training another output_dir.{way_out}"
+            raise Error("FlagChanged", printable(why), path=folder)
 
 
 def trial_settings(trial: Any) -> dict[str, Any]:

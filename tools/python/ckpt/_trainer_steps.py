@@ -14,7 +14,8 @@ from ckpt._steps import step_name
 SCORE = "best_metric"  # logged only for a step that the Trainer takes for its best, so the run keeps the same one
 
 # The Trainer uploads no name that starts with an underscore.
-_RESUME, _STAGING = "_resume", "_staging"
+_RESUME, _STAGING, _BEST = "_resume", "_staging", "_best"
+_TIMES = ("_runtime", "_per_second")  # which say nothing of a step
 
 
 class TrainerSteps:
@@ -25,7 +26,7 @@ class TrainerSteps:
 
     def __init__(self, folder: str, args: Any, stack: contextlib.ExitStack, start: str | None) -> None:
         self.folder = pathlib.Path(os.path.abspath(folder))
-        self.staging = self.folder / _STAGING
+        self.staging, self.best = self.folder / _STAGING, self.folder / _BEST
         self._model_only, self._leads = args.save_only_model, args.process_index == 0
         best = {"best": SCORE, "best_mode": "max" if args.greater_is_better else "min"}
         options: dict[str, Any] = best if args.metric_for_best_model else {}
@@ -65,7 +66,8 @@ class TrainerSteps:
     def log(self, step: int, values: dict[str, Any]) -> None:
         if self.lacks(step):
             plain = {key: value for key, value in values.items() if isinstance(value, int | float | str)}
-            self.run.log(step, **{str(key): value for key, value in plain.items() if key not in ("step", "self")})
+            names = [key for key in plain if key not in ("step", "self") and not str(key).endswith(_TIMES)]
+            self.run.log(step, **{str(key): plain[key] for key in names})
 
     def save_model(self, step: int, model: nn.Module, extra: dict[str, Any], *, frozen: bool) -> None:
         if self.lacks(step):

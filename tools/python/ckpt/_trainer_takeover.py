@@ -2,12 +2,12 @@
 
 import json
 import pathlib
-import re
 import warnings
 from typing import Any
 
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import validate
+from ckpt._steps import numbered
 
 STATE_FILE = "trainer_state.json"
 
@@ -38,8 +38,7 @@ def _lacks(folder: pathlib.Path) -> str:
 
 def newest_whole(output_dir: pathlib.Path) -> str | None:
     """The Trainer writes its state last, so a folder without one is a save that was cut short, or a callback's."""
-    matches = ((re.fullmatch(r"checkpoint-([0-9]+)", path.name), path) for path in output_dir.glob("checkpoint-*"))
-    folders = [path for _, path in sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())]
+    folders = [path for _, path in numbered(output_dir, "checkpoint-")]
     reasons = []
     for folder in reversed(folders):
         if not (why := damage_in(folder) or _lacks(folder)):

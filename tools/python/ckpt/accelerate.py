@@ -2,47 +2,56 @@
 
 import os
 import pathlib
-import re
 import shutil
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import accelerate  # type: ignore[import-untyped]
 
 from ckpt import _native
-from ckpt._accelerator import check_supported, follow, following_of, parts_of
+from ckpt._accelerator import Following, check_supported, end_saved_epoch, follow, following_of, parts_of
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import open_checkpoint, sync_folder, validate
-from ckpt._following import RestartedLoader
+from ckpt._following import Followed, RestartedLoader
 from ckpt._meeting import all_ranks, has_dtensor, others_join_rank_0
 from ckpt._ranks import Ranks
 from ckpt._resuming import draft_step, plan_resume
 from ckpt._sharing import shard_of
+from ckpt._steps import numbered
+from ckpt._stored import Stored
 
 __all__ = ["Accelerator", "skip_first_batches"]
 
 _FILE = "state.ckpt"
 
 
+class _Rest(Followed):
+    """What is left of an epoch."""
+
+    def __init__(self, following: Following, batches: int) -> None:
+        super().__init__(following.follower)
+        self._following, self._batches = following, batches
+
+    def __len__(self) -> int:
+        return max(len(self.loader) - self._batches, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        follower = self._following.follower
+        is_over = follower.is_exhausted or follower.notes.get("left")
+        if follower.is_waiting and is_over and self._batches < follower.batches:
+            end_saved_epoch(self.loader, follower)
+        if not follower.is_waiting:
+            follower.skip(self._batches)
+        self._following.goes_on = True
+        yield from self.loader
+
+
 def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
-    """The loader itself, whose next epoch goes on where the loaded state has left it, or else after so many batches."""
-    if (following := following_of(dataloader)) is None:
-        return accelerate.skip_first_batches(dataloader, num_batches)
-    follower = following.follower
-    if follower.is_waiting and follower.is_exhausted and num_batches < follower.batches:
-        follower.end_epoch()
-        dataloader.iteration = follower.epoch + 1
-    if not follower.is_waiting:
-        follower.skip(num_batches)
-    following.goes_on = True
-    return dataloader
-
-
-def _numbered(folder: pathlib.Path) -> list[tuple[int, pathlib.Path]]:
-    """The checkpoints of automatic naming, oldest first."""
-    matches = ((re.fullmatch(r"checkpoint_([0-9]+)", path.name), path) for path in folder.glob("checkpoint_*"))
-    return sorted((int(match[1]), path) for match, path in matches if match)
+    """Its first pass goes on where the loaded state has left the epoch. Any other skips so many batches."""
+    following = following_of(dataloader)
+    return _Rest(following, num_batches) if following else accelerate.skip_first_batches(dataloader, num_batches)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -102,7 +111,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         place = folder.with_name(f".{folder.name}.partial") if is_new else folder
         file = folder.with_name(f".{folder.name}.ckpt") if is_new else folder / _FILE
         ranks.agree(lambda: os.makedirs(file.parent, exist_ok=True))
-        draft = ranks.agree(lambda: draft_step(self.save_iteration, *parts_of(self), extra=None, frozen=True))
+        draft = ranks.agree(lambda: draft_step(None, *parts_of(self), extra=None, frozen=True, alone=ranks.size == 1))
         unhealthy = ranks.native.save(shard_of(ranks, draft, check_replicas=True), file, is_new)
 
         def call_hooks() -> None:
@@ -129,7 +138,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         series, limit = self._automatic_folder(), self.project_configuration.total_limit
         if series and limit is not None:
             ours = [
-                path for number, path in _numbered(series) if number <= self.save_iteration and (path / _FILE).exists()
+                path
+                for number, path in numbered(series, "checkpoint_")
+                if number <= self.save_iteration and (path / _FILE).exists()
             ]
             for path in ours[: -max(limit, 1)]:
                 path.rename(path.with_name(f".{path.name}.removed"))
@@ -140,7 +151,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Of those that verify and are healthy."""
         if (series := self._automatic_folder()) is None:
             raise Error("BadUsage", "load_state needs a folder, unless checkpoints are named automatically.")
-        for _, folder in reversed(_numbered(series)):
+        for _, folder in reversed(numbered(series, "checkpoint_")):
             report = validate(folder / _FILE if (folder / _FILE).exists() else folder)
             if report["ok"]:
                 return folder
@@ -159,11 +170,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             else:
                 super().load_state(str(folder), *args, **options)
         if (series := self._automatic_folder()) and folder.parent.resolve() == series.resolve():
-            numbers = [number for number, path in _numbered(series) if path.name == folder.name]
+            numbers = [number for number, path in numbered(series, "checkpoint_") if path.name == folder.name]
             self.project_configuration.iteration = numbers[0] + 1 if numbers else self.save_iteration
 
     def _restore(self, ranks: Ranks, checkpoint: _native.Checkpoint, folder: pathlib.Path) -> None:
-        plan = plan_resume(ranks, checkpoint, *parts_of(self), strict=True, elastic=True)
+        """As with Accelerate, a script may have prepared less than was saved, or further loaders."""
+        model, optimizers, objects = parts_of(self)
+        source = Stored(checkpoint)
+        saved = {*source.metadata.get("objects", {}), *source.ranks[0]}
+        objects = {name: one for name, one in objects.items() if name in saved or not name.startswith("loader")}
+        plan = plan_resume(ranks, checkpoint, model, optimizers, objects, strict=True, elastic=True, takes_part=True)
         for hook in self._load_model_state_pre_hook.values():
             ranks.agree(partial(hook, list(self._models), str(folder)))
         ranks.agree(plan.apply)

@@ -5,7 +5,6 @@ Importing this also lets load_from_checkpoint read ckpt's files.
 
 import datetime
 import os
-import re
 from typing import Any
 
 import lightning
@@ -18,21 +17,21 @@ from ckpt._lightning_fit import Fit
 from ckpt._lightning_pending import PendingIO
 from ckpt._model import class_names
 from ckpt._monitoring import OnEvent
+from ckpt._settings import check_version
 
 __all__ = ["CheckpointIO", "Resume"]
 
-_VERSIONS = (2, 6), (3, 0)  # from, and below
 _FINDERS = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAStrategy"}
 
 
 def _check_supported(trainer: Any) -> None:
-    version = tuple(map(int, re.findall(r"[0-9]+", lightning.__version__)[:2]))
-    if not _VERSIONS[0] <= version < _VERSIONS[1]:
-        raise Error("Unsupported", f"Resume knows the loops of Lightning 2.6 on, and this is {lightning.__version__}.")
+    check_version("lightning", lightning.__version__, (2, 6), 3)
     if class_names(trainer.strategy) & _SHARDING:
         why = f"a {type(trainer.strategy).__name__} saves in a way of its own, which Resume cannot follow."
         raise Error("Unsupported", why)
+    if any(isinstance(one, callbacks.ModelPruning) for one in trainer.callbacks):
+        raise Error("Unsupported", "ModelPruning saves the weights without their masks, so no resume could follow it.")
     if finders := [one for one in trainer.callbacks if isinstance(one, _FINDERS)]:
         raise Error(
             "Unsupported", f"a {type(finders[0]).__name__} would train a resumed model. Use a Tuner before fit."
@@ -43,7 +42,8 @@ class Resume(callbacks.Callback):
     """Keeps a run in the folder, and makes fit() go on from its newest step that verifies, to the same bits.
 
     A step is saved in the background after each epoch, or else by `save_every`; whenever ModelCheckpoint saves; on
-    SIGTERM; and at the end. ModelCheckpoint's files become verified ones. The other arguments are those of ckpt.Run.
+    SIGTERM; and at the end. ModelCheckpoint's files become verified ones. A resume with another seed or other numbers
+    among the hyperparameters needs allow_change=True. The other arguments are those of ckpt.Run.
     """
 
     def __init__(
@@ -55,10 +55,12 @@ class Resume(callbacks.Callback):
         save_every: int | str | datetime.timedelta | None = None,
         on_event: OnEvent | None = None,
         buffer_bytes: int | None = None,
+        allow_change: bool = False,
     ) -> None:
         self.folder = os.path.abspath(folder)
         self._options: dict[str, Any] = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
         self._options |= {"on_event": on_event, "buffer_bytes": buffer_bytes}
+        self._allows_change = allow_change
         self._fit: Fit | None = None
         self._finished_calls = 0
 
@@ -74,7 +76,7 @@ class Resume(callbacks.Callback):
             # A trainer that has finished goes on from where it is with new optimizers, in a folder of its own.
             earlier = self._finished_calls = self._finished_calls if trainer.global_step else 0
             folder = os.path.join(self.folder, *([f"fit_{earlier + 1}"] if earlier else []))
-            self._fit = Fit(trainer, folder, self._options)
+            self._fit = Fit(trainer, folder, self._options, allows_change=self._allows_change)
             self._fit.open()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:

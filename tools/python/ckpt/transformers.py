@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import pathlib
-import re
+import signal
+import sys
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -19,6 +21,7 @@ from ckpt._errors import Error, printable
 from ckpt._io import load
 from ckpt._loader_order import wrapper_names
 from ckpt._meeting import all_ranks
+from ckpt._settings import check_version
 from ckpt._trainer_loop import Training
 from ckpt._trainer_state import check_settings, is_same_trial, saving_into, settings_of, trial_settings
 from ckpt._trainer_steps import TrainerSteps
@@ -26,20 +29,20 @@ from ckpt._trainer_takeover import damage_in, newest_whole, state_in
 
 __all__ = ["Trainer"]
 
-_VERSIONS = (4, 57), (6, 0)  # from, and below
 _PRIVATE = ("_inner_training_loop", "_get_output_dir", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
 _RUN_FILES = ("step_*.ckpt*", "DONE_*", "log.jsonl*", "events.jsonl", ".lock", "ROLLBACK*", "aside/*", "_resume/*")
 
+_stopped_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _logger = transformers.logging.get_logger("transformers.trainer")
 
 
 def _check_version() -> None:
-    version = tuple(map(int, re.findall(r"[0-9]+", transformers.__version__)[:2]))
+    check_version("transformers", transformers.__version__, (4, 57), 6)
     missing = [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]
     missing += [name for name in ("skip_first_batches",) if not hasattr(transformers.trainer, name)]
-    if missing or not _VERSIONS[0] <= version < _VERSIONS[1]:
-        why = f"its Trainer has no {missing[0]}" if missing else "only 4.57 and 5 are known to resume as ckpt expects"
-        raise Error("Unsupported", f"a resume could go wrong with transformers {transformers.__version__}: {why}.")
+    if missing:
+        why = f"a resume could go wrong with transformers {transformers.__version__}: its Trainer has no {missing[0]}."
+        raise Error("Unsupported", why)
 
 
 @contextlib.contextmanager
@@ -79,11 +82,12 @@ class Trainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         """The run's newest step goes before `resume_from_checkpoint`, so that the same call resumes after a kill."""
+        self._exit_if_stopped()
         _check_version()
         check_supported(self.accelerator)
         if self.args.save_on_each_node and self.args.world_size > 1:
             raise Error("Unsupported", "save_on_each_node is not supported: the ranks write one file on a shared disk.")
-        self._resume_from, self._has_run_out_of_memory = resume_from_checkpoint, False
+        self._resume_from, self._is_retry = resume_from_checkpoint, False
         return super().train(None, *args, **options)
 
     def _run_folder(self, trial: Any) -> str:
@@ -106,44 +110,64 @@ class Trainer(transformers.Trainer):
         """The run, and either the `extra` of a step to resume or a checkpoint of the usual Trainer's."""
         named = os.fspath(self._resume_from) if isinstance(self._resume_from, str | os.PathLike) else None
         is_usual = named is not None and os.path.isdir(named) and not any(pathlib.Path(named).glob("step_*.ckpt"))
-        start = None if is_usual or self._has_run_out_of_memory else named
+        start = None if is_usual or self._is_retry else named
         steps = TrainerSteps(self._run_folder(trial), self.args, stack, start)
         extra = steps.extra
         if extra is not None and "trainer_state" not in extra:
             raise Error("BadUsage", "this step was not saved by ckpt's Trainer.", path=named or str(steps.folder))
         is_cut_short = extra is not None and extra.get("model_only") and not extra["finished"]
-        if extra is None or is_cut_short or self._has_run_out_of_memory:
+        if extra is None or is_cut_short or self._is_retry:
             return steps, None, self._usual_checkpoint(steps, named if is_usual else None)
         if trial is not None and not is_same_trial(extra, settings):
             return steps, None, None
-        check_settings(extra, settings, str(steps.folder), ignores_data=self.args.ignore_data_skip)
+        check_settings(
+            extra,
+            settings,
+            str(steps.folder),
+            ignores_data=self.args.ignore_data_skip,
+            is_asked=bool(self._resume_from),
+        )
         return steps, extra, None
 
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **options: Any) -> Any:
-        """With auto_find_batch_size it is called again after running out of memory, and then begins at step 0."""
+        """With auto_find_batch_size, an error about memory calls it again with a smaller batch, to begin at step 0."""
         trial = options.get("trial")
         settings = settings_of(self) | {"trial": trial_settings(trial)}
         with contextlib.ExitStack() as stack:
             steps, extra, usual = self._choose_start(stack, settings, trial)
             state = json.loads(extra["trainer_state"]) if extra else state_in(usual) if usual else {}
             found = state.get("train_batch_size") if self.args.auto_find_batch_size else None
-            if found is None or batch_size <= found or self._has_run_out_of_memory:
-                self._has_run_out_of_memory = True  # if there is another call
+            if found is None or batch_size <= found or self._is_retry:
+                self._is_retry = True  # from here on
                 training = Training(self, steps, settings, extra, partial(self._save_as_usual, trial))
                 stack.enter_context(mock.patch.object(self, "_training", training))
                 options["resume_from_checkpoint"] = training.enter(stack, usual)
                 if usual and not self.is_fsdp_enabled:
                     self._load_from_checkpoint(usual)
                 steps.clear_staging()
-                result = super()._inner_training_loop(batch_size, *args, **options)
-                steps.clear_staging()
-                self._finished_calls += training.is_finished and trial is None and not self._resume_from
-                return result
+                return self._ended(training, super()._inner_training_loop(batch_size, *args, **options), trial)
+        # Only so does the search come down to the size that it had found, and go on from there if it must.
         raise torch.OutOfMemoryError(f"An earlier start ran out of memory. It found a batch size of {found}.")
 
-    def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
-        return self._training.follow(loader) if self._training else loader
+    def _ended(self, training: Training, output: Any, trial: Any) -> Any:
+        training.steps.clear_staging()
+        self._finished_calls += training.is_finished and trial is None and not self._resume_from
+        if training.stopped_by_signal and not training.is_finished:
+            _logger.warning(f"SIGTERM has stopped the training at step {self.state.global_step}, which is saved.")
+            _stopped_models.add(self.model)
+        if trial is not None:
+            self._exit_if_stopped()
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether SIGTERM has ended the training of this model before it had finished."""
+        return any(module in _stopped_models for module in self.model.modules()) if self.model is not None else False
+
+    def _exit_if_stopped(self) -> None:
+        """What is built on a half-trained model, or uploaded of it, would outlast the next start."""
+        if self.stop_requested:
+            sys.exit(128 + signal.SIGTERM)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Workers that persist draw their seed only once."""
@@ -180,6 +204,7 @@ class Trainer(transformers.Trainer):
             self._save_as_usual(trial)
 
     def push_to_hub(self, *args: Any, **options: Any) -> Any:
+        self._exit_if_stopped()
         with _uploads_without_the_run():
             return super().push_to_hub(*args, **options)
 
@@ -193,7 +218,16 @@ class Trainer(transformers.Trainer):
             load(resume_from_checkpoint, self.model)
 
     def _load_best_model(self) -> None:
-        if self._training:
-            self._training.end()
-        best = str(self.state.best_model_checkpoint)
-        load(best, self.model) if best.endswith(".ckpt") else super()._load_best_model()
+        """Scripts give best_model_checkpoint to from_pretrained, so it then names a folder."""
+        best, training = str(self.state.best_model_checkpoint), self._training
+        if training:
+            training.end()
+        if not best.endswith(".ckpt"):
+            super()._load_best_model()
+            return
+        load(best, self.model)
+        if training and not training.stopped_by_signal:
+            self.save_model(str(training.steps.best), _internal_call=True)
+            self.accelerator.wait_for_everyone()
+            if training.steps.best.is_dir():
+                self.state.best_model_checkpoint = str(training.steps.best)

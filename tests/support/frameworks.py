@@ -88,7 +88,7 @@ def assert_survives(script, tmp_path, kills, size=1):
     for kill in kills:
         assert launched(size, script, True, tmp_path / "ours", kill) is None
     rest, outcome = launched(size, script, True, tmp_path / "ours", None)
-    assert differences(outcome, expected) == []
+    assert not (places := differences(outcome, expected)), places
     assert rest < whole, "it began anew"
     assert launched(size, script, True, tmp_path / "ours", None) == (0, expected)
     return expected

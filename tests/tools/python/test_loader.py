@@ -101,7 +101,7 @@ CHANGES = {
     "generator": lambda changed: data.DataLoader(ROWS, 3, True, generator=torch.Generator() if changed else None),
     "weights": lambda changed: batched(data.WeightedRandomSampler([1 + changed / 99] + [1] * 11, 12)),
     "list of rows": lambda changed: data.DataLoader(ROWS, 3, sampler=[0, 1, 2, 3, 4 + changed]),
-    "hidden generator": lambda changed: batched(Shuffler(random.Random(changed).shuffle)),
+    "hidden generator": lambda changed: batched(Shuffler(lambda rows: random.Random(changed).shuffle(rows))),
     "stream": lambda changed: data.DataLoader(Stream(changed), 3),
 }
 

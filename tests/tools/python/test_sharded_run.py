@@ -337,13 +337,14 @@ def test_what_cannot_be_divided_anew_is_refused_by_name(tmp_path):
 def train_replicas(folder, last):
     model = nn.parallel.DistributedDataParallel(with_norm(), bucket_cap_mb=0.0005)
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(dist.get_rank())
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(dist.get_rank())
     with ckpt.Run(folder) as run:
         for _ in range(run.resume(model, optimizer), last):
             model(torch.randn(4, 5)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-        run.save(last, model, optimizer)
+        run.save(last, model.module, optimizer)
 
 
 def test_three_replicas_sum_their_gradients_after_a_resume_as_they_did_before(tmp_path):

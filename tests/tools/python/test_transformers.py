@@ -513,7 +513,9 @@ def test_a_disk_for_each_node_and_fsdp1_are_refused(tmp_path):
 
 @slow
 def test_so_does_one_of_three_ranks_whose_sums_depend_on_the_buckets(tmp_path):
-    assert_survives(functools.partial(script, per_device_train_batch_size=2), tmp_path, (1, 6), 3)
+    assert_survives(
+        functools.partial(script, per_device_train_batch_size=2, ddp_find_unused_parameters=False), tmp_path, (1, 6), 3
+    )
 
 
 def as_scripts_end(ours, folder, kill):

@@ -4,16 +4,35 @@ After its first step it sorts the weights anew, as their gradients came. Among t
 depends on its place in a bucket, so the first step after a resume must find the buckets as they were.
 """
 
+import gc
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckpt._transport import place_in_job
+
 BUCKETS = "gradient buckets"  # no keyword can be named so
 
+_searched: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
-def _wrappers(model: nn.Module) -> list[Any]:
-    found = (one for one in model.modules() if isinstance(one, nn.parallel.DistributedDataParallel))
+
+def _all_wrappers() -> weakref.WeakSet[Any]:
+    """Nothing leads from a module to its wrapper, and Accelerate, like many a script, gives us the module."""
+    gc.collect()  # or a rank might find one that the others have lost
+    kind = nn.parallel.DistributedDataParallel
+    return weakref.WeakSet(one for one in gc.get_objects() if issubclass(type(one), kind))
+
+
+def _wrappers(model: nn.Module, *, saving: bool) -> list[Any]:
+    if place_in_job()[1] <= 2:
+        return []
+    modules = list(model.modules())
+    if not saving or modules[-1] not in _searched:
+        _searched[modules[-1]] = _all_wrappers()
+    by_module = {id(getattr(one, "module", None)): one for one in _searched[modules[-1]]}
+    found = (by_module[id(one)] for one in modules if id(one) in by_module)
     return [
         one
         for one in found
@@ -31,7 +50,7 @@ def _rebuild(wrapper: Any) -> None:
 def bucket_orders(model: nn.Module) -> list[list[int]]:
     """Collective. For each such module, its weights' numbers as their gradients came, or none before its first step."""
     orders = []
-    for wrapper in _wrappers(model):
+    for wrapper in _wrappers(model, saving=True):
         _rebuild(wrapper)
         numbers = {id(weight): number for number, weight in enumerate(wrapper.module.parameters())}
         if "_ckpt_order" not in vars(wrapper) and wrapper._has_rebuilt_buckets:  # it costs a copy of the gradients
@@ -43,9 +62,9 @@ def bucket_orders(model: nn.Module) -> list[list[int]]:
 
 def restore_buckets(model: nn.Module, orders: list[list[int]]) -> None:
     """Collective. The module sees gradients of zero come in that order."""
-    for wrapper, order in zip(_wrappers(model), orders, strict=False):
+    for wrapper, order in zip(_wrappers(model, saving=False), orders, strict=False):
         weights = list(wrapper.module.parameters())
-        summed, are_sparse = wrapper._build_parameters_for_reducer()
+        summed, are_sparse = wrapper._build_params_for_reducer()
         is_whole = max(order, default=0) < len(weights) and {id(weights[one]) for one in order} == set(map(id, summed))
         if wrapper._has_rebuilt_buckets or any(are_sparse) or not is_whole:
             continue

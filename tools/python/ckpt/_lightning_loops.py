@@ -89,7 +89,7 @@ class Loops:
         if self._state and self._fit._combined_loader is None:
             epoch, generators = self._earlier["loaders"]
             set_global_generators(generators)
-            with mock.patch.object(progress, "processed", epoch):
+            with mock.patch.multiple(progress, processed=epoch, completed=epoch):
                 setup_data()
             return
         if self._fit._combined_loader is None or self._fit._should_reload_train_dl:

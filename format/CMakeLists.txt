@@ -1,7 +1,7 @@
 ckpt_folder(base fmt::fmt tl::expected nlohmann_json::nlohmann_json Boost::headers Threads::Threads)
 ckpt_folder(layout ckpt_base)
 set_source_files_properties(layout/floats.cpp view/cast.cpp view/ggml.cpp PROPERTIES COMPILE_OPTIONS -O3) # to be vectorised
-ckpt_folder(io ckpt_base)
+ckpt_folder(io ckpt_base PkgConfig::curl PkgConfig::deflate)
 ckpt_folder(file ckpt_layout ckpt_io PkgConfig::xxhash)
 ckpt_folder(view ckpt_file)
 ckpt_folder(optimizer ckpt_file)

@@ -27,13 +27,19 @@ Opened open_file(FileSystem& fs, const Path& path, const OpenOptions& options) {
   return foreign::pair_again(fs, CKPT_TRY(Reader::open(std::move(file))), options.param_names);
 }
 
-Opened open_one(FileSystem& fs, const Path& path, const OpenOptions& options, bool verify = false) {
-  const bool folder = CKPT_TRY(fs.entry(path)) == Entry::folder;
+Opened open_entry(FileSystem& fs, const Path& path, Entry entry, const OpenOptions& options, bool verify) {
+  const bool folder = entry == Entry::folder;
   // Where a framework wants a folder for each checkpoint, Python's adapters put their one file in it.
-  if (folder && fs.entry(path / "state.ckpt") == Entry::file) return open_one(fs, path / "state.ckpt", options, verify);
-  Opened source = folder ? foreign::open_foreign_folder(fs, path, options.param_names) : open_file(fs, path, options);
+  if (folder && fs.entry(path / "state.ckpt") == Entry::file)
+    return open_entry(fs, path / "state.ckpt", Entry::file, options, verify);
+  Opened source = folder ? foreign::open_foreign_folder(fs, path, options.param_names)
+                         : open_file(fs, entry == Entry::none ? resolve_step(fs, path) : path, options);
   if (source && verify) CKPT_TRY(examine_as_told(**source, options, false).and_then(&Examination::verdict));
   return at(path.native(), std::move(source));
+}
+
+Opened open_one(FileSystem& fs, const Path& path, const OpenOptions& options, bool verify = false) {
+  return open_entry(fs, path, CKPT_TRY(fs.entry(path)), options, verify);
 }
 
 Opened open_usable_foreign(FileSystem& fs, const Path& step, const OpenOptions& options) {
@@ -82,22 +88,23 @@ Opened open_wanted_foreign(FileSystem& fs, const Path& path, const Wanted& wante
     numbers.push_back(step);
   }
   if (wanted.step && !numbers.empty()) return no_such_step(path, *wanted.step, numbers);
-  if (fs.entry(path / kLockName) == Entry::file) return no_step_yet(path);
+  if (has_been_opened(fs, path)) return no_step_yet(path);
   return at(path.native(), fail(Code::BadUsage, "{}",
                                 numbers.empty() ? "a step is asked for, and this is no run's folder."
                                                 : "only a run of ours knows its best step. Give a step's number."));
 }
 
 Opened open_any(FileSystem& fs, const Path& path, const OpenOptions& options, bool verify) {
-  if (CKPT_TRY(is_run_folder(fs, path))) return open_latest(fs, path, options);
+  const Entry entry = CKPT_TRY(fs.entry(path));  // in a store each such question is a request
+  if (entry == Entry::folder && CKPT_TRY(is_run_folder(fs, path))) return open_latest(fs, path, options);
   if (options.wanted) return open_wanted_foreign(fs, path, *options.wanted, options);
-  if (CKPT_TRY(fs.entry(path)) == Entry::folder) {
+  if (entry == Entry::folder) {
     const std::vector<foreign::ForeignStep> steps = CKPT_TRY(foreign::list_foreign_steps(fs, path));
     if (!steps.empty()) return open_latest_foreign(fs, steps, options, verify);
   }
-  Opened source = open_one(fs, path, options, verify);
-  // A run from Python has no run.json, so before its first save only its lock shows what the folder is.
-  if (!source && source.error().code == Code::UnknownFormat && fs.entry(path / kLockName) == Entry::file) {
+  Opened source = open_entry(fs, path, entry, options, verify);
+  // A run from Python has no run.json, so before its first save only its lock or its head shows what the folder is.
+  if (!source && source.error().code == Code::UnknownFormat && has_been_opened(fs, path)) {
     return no_step_yet(path);
   }
   return source;

@@ -33,6 +33,7 @@ ckpt_test(damage_test SOURCES format/file/damage_test.cpp LIBRARIES ckpt_test_di
 target_compile_definitions(damage_test PRIVATE CKPT_VALID_CORPUS="${PROJECT_SOURCE_DIR}/specs/conformance/valid")
 ckpt_test(run_test SOURCES format/run/*_test.cpp verify/handle_test.cpp verify/manager_test.cpp LIBRARIES ckpt_test_disk ckpt_verify)
 ckpt_test(crash_test SOURCES format/run/crash/crash_test.cpp LIBRARIES ckpt_test_disk ckpt_verify)
+ckpt_test(bucket_crash_test SOURCES format/run/crash/bucket_crash_test.cpp LIBRARIES ckpt_format)
 ckpt_test(foreign_test SOURCES format/foreign/*_test.cpp tools/convert/*_test.cpp LIBRARIES ckpt_convert)
 ckpt_test(verify_test SOURCES verify/health_test.cpp LIBRARIES ckpt_verify)
 ckpt_test(kernels_test SOURCES trainer/kernels/*_test.cpp LIBRARIES ckpt_kernel_test_support)

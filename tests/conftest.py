@@ -1,6 +1,8 @@
+import os
 import shutil
 
 import pytest
+from support import s3
 from support.cli import SHARED, need
 from support.runs import TINY, train, write_text
 
@@ -39,3 +41,24 @@ def run(tmp_path_factory, text):
     out = tmp_path_factory.mktemp("runs") / "run"
     train(out, *TINY, "--vocab", 6000, "--context", 40, "--train", text, "--steps", 40, "--save-every", 20)
     return out
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty one, and the variables that lead every client to it."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3.server_variables().items():
+        monkeypatch.setenv(name, value)
+    made = s3.Bucket()
+    yield made
+    made.clear()
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """Our requests then go through it."""
+    with s3.Proxy(bucket.endpoint) as made:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", made.variables["AWS_ENDPOINT_URL"])
+        yield made
+        made.shutdown()

@@ -11,18 +11,59 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 
 }  // namespace
 
-Result<std::unique_ptr<RunManager>> RunManager::open(FileSystem& fs, const Path& folder, OnEvent on_event,
-                                                     Ranks& ranks) {
+Result<std::unique_ptr<RunManager>> RunManager::open(FileSystem& fs, const Path& folder, OnEvent on_event, Ranks& ranks,
+                                                     const Path& mirror, const Work& work) {
   const RunOptions options{.check = check_health, .on_event = std::move(on_event)};
   std::unique_ptr<RunFolder> opened =
       CKPT_TRY(agree(ranks, ranks.leads() ? RunFolder::open(fs, folder, options) : nullptr));
   if (!opened) opened = RunFolder::follow(fs, folder, check_health);
-  return std::unique_ptr<RunManager>(new RunManager(ranks, std::move(opened)));
+  std::unique_ptr<RunManager> run(new RunManager(ranks, std::move(opened)));
+  run->is_mirrored_ = !CKPT_TRY(broadcast(ranks, mirror.native())).empty();
+  if (run->is_mirrored_) CKPT_TRY(agree(ranks, ranks.leads() ? run->open_mirror(fs, mirror, work) : Status()));
+  return run;
+}
+
+RunManager::~RunManager() {
+  std::ignore = collect();
+  if (mirror_) mirror_->catch_up();
+}
+
+// A bucket is pinned here, since the environment is not to be read on another thread.
+Status RunManager::open_mirror(FileSystem& fs, const Path& path, const Work& work) {
+  std::shared_ptr<FileSystem> files(std::shared_ptr<void>(), &fs);
+  if (is_url(path)) files = CKPT_TRY(fs.pin(path));
+  mirror_ = std::make_unique<Mirror>(std::move(files), absolute_path(path), *folder_->store(), folder_->index());
+  Status fetched = mirror_->fetch_newest(work);
+  hear_mirror();
+  return fetched;
+}
+
+void RunManager::hear_mirror() {
+  if (!mirror_) return;
+  for (Event& event : mirror_->take_events()) folder_->record(std::move(event));
+}
+
+// The mirror may have held a step that is no longer to be kept.
+void RunManager::await_mirror() {
+  if (!mirror_) return;
+  mirror_->catch_up();
+  hear_mirror();
+  if (!busy()) folder_->prune();
 }
 
 Result<Survey> RunManager::survey(const Work& work, const std::optional<Wanted>& wanted) {
   CKPT_TRY(agree(ranks_, collect()));
-  return folder_->survey(work, ranks_, wanted);
+  if (mirror_ && wanted && wanted->step) std::ignore = mirror_->fetch(*wanted->step, work);
+  while (true) {
+    Result<Survey> found = folder_->survey(work, ranks_, wanted);
+    if (!is_mirrored_) return found;
+    // The mirror may have a whole copy of a step that is passed over.
+    const bool has_skipped = found ? !found->skipped.empty() : found.error().code == Code::NoUsableStep;
+    const auto usable = found && found->chosen ? std::optional(found->chosen->step) : std::nullopt;
+    const bool again = mirror_ && !wanted && has_skipped && mirror_->fetch_after(usable, work);
+    hear_mirror();
+    if (broadcast(ranks_, again ? "again" : "") != "again") return found;
+  }
 }
 
 Status RunManager::resume(const Survey& survey, const Work& work) {
@@ -30,10 +71,13 @@ Status RunManager::resume(const Survey& survey, const Work& work) {
   const unsigned neighbours = CKPT_TRY(count_neighbours(ranks_));
   saver_.emplace(*folder_, policy_.spare_bytes, policy_.threads, ranks_.background(), neighbours);
   note_start(survey.chosen ? survey.chosen->step : 0);
-  return agree(ranks_, folder_->resume(survey, policy_.retention, work));
+  CKPT_TRY(agree(ranks_, folder_->resume(survey, policy_.retention, work)));
+  if (mirror_) mirror_->begin(policy_.retention);
+  return {};
 }
 
 Result<bool> RunManager::due(std::uint64_t step, bool insists) {
+  hear_mirror();
   const Interval& interval = policy_.interval;
   const bool timely = interval.seconds > 0 && seconds_since(last_save_) >= interval.seconds;
   const bool planned = is_due(step, interval.steps) || is_due(step, policy_.retention.keep_every) ||
@@ -53,6 +97,7 @@ void RunManager::record_save(std::uint64_t step, const SaveFigures& figures) {
                    say("Saved step {}: {}, durable after {:.3f} s, of which training waited {:.3f} s.", step,
                        human_bytes(figures.bytes), figures.durable_seconds, figures.stall_seconds),
                    std::nullopt, figures});
+  if (mirror_) mirror_->notify();
 }
 
 Result<Saved> RunManager::save(const Shard& shard, const Work& work) {
@@ -96,6 +141,7 @@ Result<std::optional<Saved>> RunManager::settle() {
 void RunManager::end(bool stopped, const std::string& failure) {
   if (!has_resumed()) return;
   std::ignore = settle();
+  await_mirror();
   const std::uint64_t step = folder_->newest().value_or(0);
   if (last_save_failed_ || !failure.empty()) {
     folder_->record(
@@ -104,6 +150,7 @@ void RunManager::end(bool stopped, const std::string& failure) {
     folder_->record({stopped ? "stopped" : "finished", step,
                      say("{} at step {}.", stopped ? "Stopped on request" : "Finished", step)});
   }
+  if (mirror_) mirror_->catch_up();
 }
 
 void RunManager::release() {
@@ -121,6 +168,7 @@ Result<bool> RunManager::has_ended() {
 }
 
 Result<std::optional<Saved>> RunManager::collect(std::chrono::milliseconds patience) {
+  hear_mirror();
   std::optional<BackgroundSaver::Outcome> outcome = saver_ ? saver_->collect(patience) : std::nullopt;
   if (!outcome) return std::nullopt;
   // Whoever has cancelled a save knows of it, but other ranks do not.

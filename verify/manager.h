@@ -5,11 +5,13 @@
 //   - An unhealthy state is saved and marked, with a warning. It is no failure, and costs no healthy step.
 //   - A save that fails is an event, and the failure of the call that collects it. It is told once.
 //   - One policy says when a save is due, and which steps stay.
+//   - A mirror that fails is an event and a warning, and never the failure of a save.
 //
 // One call at a time (handle.h sees to that). Only the leader hears of events.
 #pragma once
 
 #include "format/run/background.h"
+#include "format/run/mirror.h"
 #include "verify/policy.h"
 
 namespace ckpt {
@@ -24,10 +26,12 @@ class RunManager {
   using OnEvent = std::function<void(const Event&)>;  // called on the thread that saves, too
 
   // Collective. The leader makes the folder if need be, and takes its lock. `ranks` must outlive the result.
+  // With a `mirror`, it then fetches what only that has. `fs` must outlive the result too.
   [[nodiscard]] static Result<std::unique_ptr<RunManager>> open(FileSystem& fs, const Path& folder, OnEvent on_event,
-                                                                Ranks& ranks = Ranks::alone());
+                                                                Ranks& ranks = Ranks::alone(), const Path& mirror = {},
+                                                                const Work& work = {});
   // A failure of the last save can then only be noted in the folder.
-  ~RunManager() { std::ignore = collect(); }
+  ~RunManager();
 
   [[nodiscard]] Ranks& ranks() const { return ranks_; }
   // For its log, its events and its flags.
@@ -65,6 +69,8 @@ class RunManager {
 
   // Collects the save, makes the log durable, and prunes by the scores that have been logged since.
   [[nodiscard]] Result<std::optional<Saved>> settle();
+  // Waits for the mirror, if there is one, as Mirror::catch_up does.
+  void await_mirror();
   // The writer's last word, once it has settled: that it has failed if there is a `failure`, or stopped, or finished.
   void end(bool stopped, const std::string& failure = "");
 
@@ -73,12 +79,16 @@ class RunManager {
 
   RunManager(Ranks& ranks, std::unique_ptr<RunFolder> folder) : ranks_(ranks), folder_(std::move(folder)) {}
 
+  [[nodiscard]] Status open_mirror(FileSystem& fs, const Path& path, const Work& work);
+  void hear_mirror();
   void note_start(std::uint64_t step);
   void record_save(std::uint64_t step, const SaveFigures& figures);
   [[nodiscard]] Result<Saved> conclude(std::uint64_t step, Result<Written> written);
 
   Ranks& ranks_;
   std::unique_ptr<RunFolder> folder_;
+  bool is_mirrored_ = false;
+  std::unique_ptr<Mirror> mirror_;  // the leader's
   SavePolicy policy_;
   bool last_save_failed_ = false;
   std::uint64_t last_step_ = 0;  // that was resumed, or whose save was begun and has not failed

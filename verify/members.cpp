@@ -16,6 +16,7 @@
 #include "format/foreign/llmc/files.h"
 #include "format/foreign/torch/dcp.h"
 #include "format/foreign/torch/load.h"
+#include "format/run/head.h"
 
 namespace ckpt {
 namespace {
@@ -56,8 +57,8 @@ class Members {
     std::set<std::string> nested;
     const auto skip = [&](const std::string& name) {
       const Path path(name);
-      if (catalog_ == nullptr &&
-          (is_run_file(name) || name == kAsideName || foreign::trainer_step_of(name) || foreign::llmc_step_of(name)))
+      if (catalog_ == nullptr && (is_run_file(name) || is_object_name(name) || name == kAsideName ||
+                                  foreign::trainer_step_of(name) || foreign::llmc_step_of(name)))
         return true;
       const bool step = foreign::trainer_step_of(name) && fs_.entry(folder_ / name) == Entry::folder;
       if (step || (foreign::is_dcp_index(path.filename().native()) && path.has_parent_path())) {

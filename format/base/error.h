@@ -84,7 +84,10 @@ enum class Fault { rejected = 1, usage = 2, system = 3 };
   X(Cancelled, system)                         \
   X(IoError, system)                           \
   X(UnfitFileSystem, system)                   \
-  X(OutOfMemory, system)
+  X(OutOfMemory, system)                       \
+  X(NoSuchBucket, system)                      \
+  X(WrongRegion, system)                       \
+  X(ClockSkew, system)
 // clang-format on
 
 enum class Code {

@@ -5,12 +5,43 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace ckpt {
+namespace {
+
+thread_local const std::function<Status()>* innermost_poll = nullptr;
+
+}  // namespace
+
+Interruptible::Interruptible(std::function<Status()> poll)
+    : poll_(std::move(poll)), outer_(std::exchange(innermost_poll, &poll_)) {}
+
+Interruptible::~Interruptible() { innermost_poll = outer_; }
+
+Status Interruptible::poll() { return innermost_poll != nullptr && *innermost_poll ? (*innermost_poll)() : Status(); }
+
+Status Interruptible::wait(const std::function<bool(std::chrono::milliseconds)>& done) {
+  while (!done(std::chrono::milliseconds(50))) CKPT_TRY(poll());
+  return {};
+}
+
+Status Interruptible::sleep(std::chrono::duration<double> time) {
+  using Clock = std::chrono::steady_clock;
+  return wait([end = Clock::now() + std::chrono::ceil<Clock::duration>(time)](std::chrono::milliseconds patience) {
+    std::this_thread::sleep_until(std::min(end, Clock::now() + patience));
+    return Clock::now() >= end;
+  });
+}
+
+std::function<Status()> until_set(const std::atomic<bool>& flag) {
+  return [&flag] { return flag ? fail(Code::Cancelled, "stopped.") : Status(); };
+}
 
 unsigned available_threads() {
   cpu_set_t cpus;
@@ -46,19 +77,27 @@ Status parallel_for(std::uint64_t count, const Work& work,
     }
   };
 
-  {
-    std::vector<std::jthread> others;
-    try {
-      for (unsigned worker = 1; worker < std::min<std::uint64_t>(work.threads, count); ++worker) {
-        others.emplace_back(drain, worker);
-      }
-    } catch (const std::system_error&) {
-      // The process may have no more threads: those that started do all the work.
+  std::atomic<bool> interrupted = false;
+  std::vector<std::future<void>> others;
+  try {
+    for (unsigned worker = 1; worker < std::min<std::uint64_t>(work.threads, count); ++worker) {
+      others.push_back(std::async(std::launch::async, [&, worker] {
+        const Interruptible scope(until_set(interrupted));
+        drain(worker);
+      }));
     }
-    drain(0);
+  } catch (const std::system_error&) {
+    // The process may have no more threads: those that started do all the work.
   }
+  drain(0);
+  const Status waited = Interruptible::wait([&](std::chrono::milliseconds patience) {
+    while (!others.empty() && others.back().wait_for(patience) == std::future_status::ready) others.pop_back();
+    return others.empty();
+  });
+  interrupted = true;
+  others.clear();
   if (thrown) std::rethrow_exception(thrown);
-  return outcome;
+  return waited ? outcome : waited;
 }
 
 }  // namespace ckpt

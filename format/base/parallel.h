@@ -2,6 +2,8 @@
 // leave the OpenMP runtime of the host program alone.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -20,6 +22,28 @@ struct Work {
   // Called often, on the calling thread alone. A failure ends the job with that error.
   std::function<Status()> poll;
 };
+
+// A wait for another machine lies below every Work. While this lives, such waits of this thread, and of the workers
+// that it starts, end once `poll` fails. With an empty function nothing ends them.
+class Interruptible {
+ public:
+  explicit Interruptible(std::function<Status()> poll);
+  Interruptible(const Interruptible&) = delete;
+  ~Interruptible();
+
+  // Asks this thread's innermost.
+  [[nodiscard]] static Status poll();
+  // Calls done(patience), which may wait that long, until it is true.
+  [[nodiscard]] static Status wait(const std::function<bool(std::chrono::milliseconds)>& done);
+  [[nodiscard]] static Status sleep(std::chrono::duration<double> time);
+
+ private:
+  std::function<Status()> poll_;
+  const std::function<Status()>* outer_;
+};
+
+// A poll that fails with Cancelled once the flag is set.
+[[nodiscard]] std::function<Status()> until_set(const std::atomic<bool>& flag);
 
 // Calls task(index, worker) for each index below `count`, starting them in order. `worker` is below work.threads
 // and no two running tasks share it. After a failure no task starts, and the one of the lowest index is returned.

@@ -171,8 +171,10 @@ Result<Digest> Reader::root() const {
 
 Status Reader::read(const Piece& piece, std::span<std::byte> out) const {
   CKPT_TRY(check_index());
-  const std::uint64_t offset = frame_.payload + catalog().field(piece.field).offset + piece.start;
-  Status status = read_exact(*file_, offset, out);
+  const Field& field = catalog().field(piece.field);
+  const std::uint64_t begin = frame_.payload + field.offset;
+  const std::uint64_t offset = begin + piece.start;
+  Status status = file_->read_part({begin, begin + field.bytes}, offset, out);
   if (status && digest_of(out) == table_[piece.index]) return {};
   Failure failure =
       status ? fail(Code::DigestMismatch, "{} is damaged (bytes {} to {}).", catalog().field_title(piece.field),
@@ -193,11 +195,39 @@ Status Reader::check_zeros(std::uint64_t begin, std::uint64_t end, std::optional
 Status Reader::check_padding() const {
   CKPT_TRY(check_zeros(frame_.manifest_end, frame_.payload, std::nullopt));
   const std::span<const Field> fields = catalog().layout().fields();
-  for (std::size_t index = 0; index + 1 < fields.size(); ++index) {
+  const std::size_t gaps = std::max<std::size_t>(fields.size(), 1) - 1;
+  return parallel_for(gaps, for_reading(*this, {.threads = 1}), [&](std::uint64_t index, unsigned) {
     const std::uint64_t end = fields[index].offset + fields[index].bytes;
-    CKPT_TRY(check_zeros(frame_.payload + end, frame_.payload + fields[index + 1].offset, index));
+    return check_zeros(frame_.payload + end, frame_.payload + fields[index + 1].offset, index);
+  });
+}
+
+Status Reader::copy_to(File& out, const Work& work) const {
+  CKPT_TRY(check_index());
+  CKPT_TRY(at(path(), check_padding()));
+  std::string head = CKPT_TRY(read_string(*file_, 0, frame_.manifest_end));
+  Header header{};
+  std::memcpy(static_cast<void*>(&header), head.data(), sizeof header);
+  if (header.digest != header_digest_ ||
+      Hasher().add(header.covered()).add(bytes_of(head).subspan(sizeof header)).digest() != header_digest_) {
+    return at(path(), fail(Code::HeaderDigestMismatch, "the manifest has changed since the file was opened."));
   }
-  return {};
+  head.resize(frame_.payload);
+  CKPT_TRY(out.resize(frame_.file_bytes));
+  CKPT_TRY(write_all(out, 0, bytes_of(head)));
+  const Work reading = for_reading(*this, work);
+  std::vector<Arena> stages(std::max(reading.threads, 1U));
+  const auto copy_piece = [&](std::uint64_t index, unsigned worker) -> Status {
+    if (stages[worker].bytes().empty()) stages[worker] = CKPT_TRY(Arena::allocate(kPieceBytes + 2 * kBlockBytes));
+    const Piece piece = catalog().piece(index);
+    const std::uint64_t start = catalog().start_of(index);
+    const auto padded = stages[worker].bytes().subspan(start % kBlockBytes, catalog().start_of(index + 1) - start);
+    CKPT_TRY(read(piece, padded.first(piece.bytes)));
+    std::ranges::fill(padded.subspan(piece.bytes), std::byte{0});
+    return write_all(out, frame_.payload + start, padded);
+  };
+  CKPT_TRY(parallel_for(catalog().piece_count(), reading, copy_piece));
+  return write_all(out, frame_.table, std::as_bytes(std::span(table_)));
 }
 
 std::vector<Error> Reader::check_rest(const Work& /*work*/) const {

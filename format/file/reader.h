@@ -37,6 +37,9 @@ class Reader final : public Source {
   [[nodiscard]] Status check_index() const override;
   [[nodiscard]] std::vector<Error> check_rest(const Work& work) const override;
 
+  // The very bytes of the file, each of them verified.
+  [[nodiscard]] Status copy_to(File& out, const Work& work) const;
+
  private:
   Reader(std::unique_ptr<File> file, std::shared_ptr<const Catalog> catalog, const Frame& frame, const Digest& header);
   [[nodiscard]] Status load_table() const;

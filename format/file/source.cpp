@@ -5,6 +5,7 @@
 
 #include "format/file/pairing.h"
 #include "format/file/piece_buffer.h"
+#include "format/io/file_system.h"
 
 namespace ckpt {
 namespace {
@@ -46,13 +47,19 @@ Status MemorySource::read(const Piece& piece, std::span<std::byte> out) const {
   return {};
 }
 
+Work for_reading(const Source& source, Work work) {
+  constexpr unsigned kRemoteReaders = 16;
+  if (is_url(source.path())) work.threads = std::max(work.threads, kRemoteReaders);
+  return work;
+}
+
 Status read_fields(const Source& source, const FieldSpans& spans, const Work& work, const PieceFilter& wanted) {
   const Catalog& catalog = source.catalog();
   CKPT_TRY(check_count(catalog, spans));
   for (std::size_t field = 0; field < spans.size(); ++field) {
     if (!spans[field].empty()) CKPT_TRY(check_size(catalog, field, spans[field]));
   }
-  return parallel_for(catalog.piece_count(), work, [&](std::uint64_t index, unsigned) {
+  return parallel_for(catalog.piece_count(), for_reading(source, work), [&](std::uint64_t index, unsigned) {
     const Piece piece = catalog.piece(index);
     if (spans[piece.field].empty() || (wanted && !wanted(index))) return Status();
     return source.read(piece, spans[piece.field].subspan(piece.start, piece.bytes));
@@ -107,9 +114,10 @@ Result<Digest> field_digest(const Source& source, std::size_t field, const Work&
   const std::uint64_t first = source.catalog().first_piece(field);
   const std::uint64_t end = source.catalog().first_piece(field + 1);
   std::vector<Digest> digests(end - first);
-  CKPT_TRY(for_each_piece(source.catalog(), first, end, work, [&](const Piece& piece, std::span<std::byte> buffer) {
-    return source.read(piece, buffer).map([&] { digests[piece.index - first] = digest_of(buffer); });
-  }));
+  CKPT_TRY(for_each_piece(
+      source.catalog(), first, end, for_reading(source, work), [&](const Piece& piece, std::span<std::byte> buffer) {
+        return source.read(piece, buffer).map([&] { digests[piece.index - first] = digest_of(buffer); });
+      }));
   return digest_of(std::as_bytes(std::span(digests)));
 }
 

@@ -76,6 +76,9 @@ class MemorySource final : public Source {
   FieldSpans spans_;
 };
 
+// With more threads for a source in a store, whose reads mostly wait.
+[[nodiscard]] Work for_reading(const Source& source, Work work);
+
 // Which pieces to take, by their index; an empty function takes all.
 using PieceFilter = std::function<bool(std::uint64_t piece)>;
 

@@ -1,4 +1,4 @@
-// The one interface to the operating system's files. Everything above it can run on a simulated disk.
+// The one interface to files, on a disk or in a store. Everything above it can run on a simulated disk.
 //
 // Nothing is durable until it is synced: a file's bytes by File::sync, a name by sync_folder of its folder.
 // Every error carries its path.
@@ -19,6 +19,20 @@ namespace ckpt {
 
 using Path = std::filesystem::path;
 
+class ObjectStore;
+
+// Whether it has a scheme, and so names no local file. "s3:/bucket/key" counts, since Python's pathlib makes that.
+[[nodiscard]] bool is_url(const Path& path);
+// A URL stays as it is.
+[[nodiscard]] Path absolute_path(const Path& path);
+// The same without links, dots and a last slash, by which two paths compare.
+[[nodiscard]] Path canonical_path(const Path& path);
+
+// The bytes of a file from `begin` up to `end`.
+struct Extent {
+  std::uint64_t begin, end;
+};
+
 // An uncached file is written fastest from memory whose address equals the file offset modulo this.
 inline constexpr std::size_t kBlockBytes = 4096;
 
@@ -34,12 +48,27 @@ class File {
   [[nodiscard]] virtual Result<std::size_t> read_some(std::uint64_t offset, std::span<std::byte> out) = 0;
   [[nodiscard]] virtual Result<std::size_t> write_some(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
 
+  // As read_exact(), for a part of the tensor at `whole`. A remote file fetches ahead for those who read so.
+  [[nodiscard]] virtual Status read_part(Extent whole, std::uint64_t offset, std::span<std::byte> out);
+
   // Growing reserves the space where the file system can, so that a full disk shows at once.
   [[nodiscard]] virtual Status resize(std::uint64_t bytes) = 0;
 
   // After a failure, what was written since the last success may be lost even if a later sync succeeds.
   [[nodiscard]] virtual Status sync() = 0;
   [[nodiscard]] virtual Status close() = 0;
+};
+
+// For a file that is only read.
+class ReadOnlyFile : public File {
+ public:
+  Result<std::size_t> write_some(std::uint64_t, std::span<const std::byte>) final { return refusal(); }
+  Status resize(std::uint64_t) final { return refusal(); }
+  Status sync() final { return {}; }
+  Status close() final { return {}; }
+
+ private:
+  Failure refusal() const { return at(path().native(), fail(Code::PermissionDenied, "this can only be read.")); }
 };
 
 // Held until it is destroyed or its process dies. Closing the file elsewhere does not end it, and no fork inherits it.
@@ -94,8 +123,13 @@ class FileSystem {
   // A view for the paths that start with `folder`. They stay within the folder that has that name now, whatever becomes
   // of the name or of the working directory.
   [[nodiscard]] virtual Result<std::shared_ptr<FileSystem>> pin(const Path& folder) = 0;
+
+  // Null unless the path names an object. Those are read as files are, but written only through the store.
+  [[nodiscard]] virtual Result<std::shared_ptr<ObjectStore>> store_of(const Path& /*path*/) { return nullptr; }
 };
 
 [[nodiscard]] FileSystem& posix_file_system();
+// For any PATH: that one, or S3 as the environment describes it.
+[[nodiscard]] FileSystem& any_file_system();
 
 }  // namespace ckpt

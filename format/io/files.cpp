@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/io/temporary.h"
+#include "format/io/upload.h"
 
 namespace ckpt {
 namespace {
@@ -33,6 +34,10 @@ Status read_exact(File& file, std::uint64_t offset, std::span<std::byte> out) {
       });
 }
 
+Status File::read_part(Extent /*whole*/, std::uint64_t offset, std::span<std::byte> out) {
+  return read_exact(*this, offset, out);
+}
+
 Result<std::string> read_string(File& file, std::uint64_t offset, std::size_t bytes) {
   std::string text(bytes, '\0');
   CKPT_TRY(read_exact(file, offset, writable_bytes_of(text)));
@@ -45,13 +50,16 @@ Result<std::string> read_start(File& file, std::size_t bytes) {
 }
 
 Result<std::string> read_whole(FileSystem& fs, const Path& path, std::uint64_t max_bytes) {
-  const std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
-  const std::uint64_t size = CKPT_TRY(file->size());
+  return read_whole(*CKPT_TRY(fs.open(path, Access::read)), max_bytes);
+}
+
+Result<std::string> read_whole(File& file, std::uint64_t max_bytes) {
+  const std::uint64_t size = CKPT_TRY(file.size());
   if (size > max_bytes) {
-    return at(path.native(), fail(Code::FileTooLarge, "the file has {}; the limit for its kind is {}.",
-                                  human_bytes(size), human_bytes(max_bytes)));
+    return at(file.path().native(), fail(Code::FileTooLarge, "the file has {}; the limit for its kind is {}.",
+                                         human_bytes(size), human_bytes(max_bytes)));
   }
-  return read_string(*file, 0, size);
+  return read_string(file, 0, size);
 }
 
 std::uint64_t size_or_zero(FileSystem& fs, const Path& path) {
@@ -72,6 +80,7 @@ Path folder_of(const Path& path) {
 }
 
 Status make_folders(FileSystem& fs, const Path& folder) {
+  if (is_url(folder)) return {};
   const Path parent = folder_of(folder);
   const Entry found = CKPT_TRY(fs.entry(folder));
   if (found == Entry::file) {
@@ -97,6 +106,9 @@ Status remove_tree(FileSystem& fs, const Path& path) {
 }
 
 Result<PendingFile> PendingFile::create(FileSystem& fs, Path destination, Access access) {
+  if (std::shared_ptr<ObjectStore> store = CKPT_TRY(fs.store_of(destination))) {
+    return PendingFile(fs, destination, std::make_unique<Upload>(std::move(store), destination), nullptr);
+  }
   std::unique_ptr<File> file;
   Temporary temporary = CKPT_TRY(make_temporary(fs, destination, [&](const Path& path) {
     return fs.open(path, access).map([&](std::unique_ptr<File> made) { file = std::move(made); });
@@ -104,8 +116,10 @@ Result<PendingFile> PendingFile::create(FileSystem& fs, Path destination, Access
   return PendingFile(fs, std::move(destination), std::move(file), std::move(temporary.lock));
 }
 
+Upload* PendingFile::upload() const { return dynamic_cast<Upload*>(file_.get()); }
+
 PendingFile::~PendingFile() {
-  if (!file_) return;
+  if (!file_ || upload() != nullptr) return;
   const Path temporary = file_->path();
   file_.reset();
   lock_.reset();
@@ -114,6 +128,7 @@ PendingFile::~PendingFile() {
 
 // It is opened anew, since publish() may have closed it.
 std::unique_ptr<File> PendingFile::abandon() {
+  if (upload() != nullptr) return nullptr;
   const Path temporary = file_->path();
   file_.reset();
   Result<std::unique_ptr<File>> remains = fs_.open(temporary, Access::update);
@@ -124,7 +139,7 @@ std::unique_ptr<File> PendingFile::abandon() {
 Status PendingFile::publish() {
   CKPT_TRY(file_->sync());
   CKPT_TRY(file_->close());
-  CKPT_TRY(fs_.rename(file_->path(), destination_));
+  if (upload() == nullptr) CKPT_TRY(fs_.rename(file_->path(), destination_));
   file_.reset();
   lock_.reset();
   return {};

@@ -22,6 +22,7 @@ namespace ckpt {
 // The first `bytes` of the file, or all of it if it is shorter.
 [[nodiscard]] Result<std::string> read_start(File& file, std::size_t bytes);
 // Fails with FileTooLarge, before reading, past `max_bytes`.
+[[nodiscard]] Result<std::string> read_whole(File& file, std::uint64_t max_bytes);
 [[nodiscard]] Result<std::string> read_whole(FileSystem& fs, const Path& path, std::uint64_t max_bytes);
 
 // 0 if it cannot be opened.
@@ -37,8 +38,10 @@ namespace ckpt {
 // Removes a file, or a folder with all that it holds. A link is removed, never followed.
 [[nodiscard]] Status remove_tree(FileSystem& fs, const Path& path);
 
-// A file under a temporary name (temporary.h), removed again unless it is committed. Readers of an old file keep its
-// bytes.
+class Upload;
+
+// The one way to make a file. On a disk it has a temporary name (temporary.h), and is removed again unless it is
+// committed; readers of an old file keep its bytes. In a store it is an Upload.
 class PendingFile {
  public:
   [[nodiscard]] static Result<PendingFile> create(FileSystem& fs, Path destination, Access access = Access::create);
@@ -46,6 +49,8 @@ class PendingFile {
   ~PendingFile();
 
   [[nodiscard]] File& file() const { return *file_; }
+  // The same, or null on a disk.
+  [[nodiscard]] Upload* upload() const;
 
   // Removes the file's name, and hands over what was written, which takes room until it is cut or closed. May be null.
   [[nodiscard]] std::unique_ptr<File> abandon();

@@ -22,10 +22,14 @@ Result<std::unique_ptr<Lock>> lock_temporary(FileSystem& fs, const Path& path) {
 
 }  // namespace
 
-Path temporary_path(const Path& destination) {
+std::string random_hex() {
   std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
+Path temporary_path(const Path& destination) {
   return Path(destination)
-      .replace_filename(fmt::format("{}.{:08x}{:08x}{}", stem_for(destination), random(), random(), kTemporarySuffix));
+      .replace_filename(fmt::format("{}.{}{}", stem_for(destination), random_hex(), kTemporarySuffix));
 }
 
 std::optional<std::string_view> destination_of(std::string_view name) {

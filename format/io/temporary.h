@@ -10,6 +10,9 @@
 
 namespace ckpt {
 
+// 16 digits.
+[[nodiscard]] std::string random_hex();
+
 // One that no other writer will choose.
 [[nodiscard]] Path temporary_path(const Path& destination);
 

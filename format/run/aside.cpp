@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "format/io/files.h"
+#include "format/io/temporary.h"
 #include "format/run/line_log.h"
 #include "format/run/survey.h"
 
@@ -59,7 +60,7 @@ Status copy_bytes(File& from, std::uint64_t begin, std::uint64_t end, File& to, 
 // Durably. What an earlier crash has torn keeps a line of its own.
 Status append_tail(FileSystem& fs, File& log, std::uint64_t begin, std::uint64_t end, const Path& target) {
   CKPT_TRY(ensure_folder(fs, target));
-  const std::unique_ptr<File> kept = CKPT_TRY(fs.open(target / kLogName, Access::update));
+  const std::unique_ptr<File> kept = CKPT_TRY(fs.open(target / log.path().filename(), Access::update));
   std::uint64_t place = CKPT_TRY(kept->size());
   if (place > 0 && CKPT_TRY(read_string(*kept, place - 1, 1)) != "\n")
     CKPT_TRY(write_all(*kept, place++, bytes_of("\n")));
@@ -94,6 +95,20 @@ Status cut_log(FileSystem& fs, const Path& folder, std::optional<std::uint64_t> 
   return cut_log_into(fs, folder, step, folder / kAsideName);
 }
 
+Status splice_log(FileSystem& fs, const Path& path, std::uint64_t kept, File& model, std::uint64_t end) {
+  const std::unique_ptr<File> log = CKPT_TRY(fs.open(path, Access::update));
+  const std::uint64_t size = CKPT_TRY(log->size());
+  if (kept == size) {
+    CKPT_TRY(copy_bytes(model, kept, end, *log, kept));
+    CKPT_TRY(log->sync());
+    return kept == 0 ? fs.sync_folder(folder_of(path)) : Status();
+  }
+  CKPT_TRY(append_tail(fs, *log, kept, size, folder_of(path) / kAsideName));
+  PendingFile changed = CKPT_TRY(PendingFile::create(fs, path));
+  CKPT_TRY(copy_bytes(model, 0, end, changed.file(), 0));
+  return changed.commit();
+}
+
 // Files go before markers. The other way round, a crash would leave an unmarked file, which a resume might adopt
 // although its marker had disowned it.
 Status move_aside(FileSystem& fs, const Path& folder, std::span<const StepNames> steps) {
@@ -122,6 +137,9 @@ Status finish_rollback(FileSystem& fs, const Path& folder, const Listing& listin
   }
   CKPT_TRY(fs.sync_folder(target));
   CKPT_TRY(cut_log_into(fs, folder, intent.step, target));
+  std::vector<Rollback> rollbacks = CKPT_TRY(read_rollbacks(fs, folder));
+  rollbacks.push_back({intent.step, random_hex()});
+  CKPT_TRY(publish_text(fs, folder / kRollbacksName, encode_rollbacks(rollbacks)));
   CKPT_TRY(fs.sync_folder(folder));
   // If a power cut brings the intent back, it finds nothing left to do: a resume syncs the folder before any save.
   return fs.remove(folder / kIntentName);

@@ -16,11 +16,14 @@ namespace ckpt {
 // takes all. The log is made if need be, and `folder` is left unsynced.
 [[nodiscard]] Status cut_log(FileSystem& fs, const Path& folder, std::optional<std::uint64_t> step);
 
+// As StepStore::splice_text.
+[[nodiscard]] Status splice_log(FileSystem& fs, const Path& path, std::uint64_t kept, File& model, std::uint64_t end);
+
 // Moves the steps into aside/. They replace only a step that the run itself has saved, so that a job which diverges
 // again at every restart does not fill the disk. The last change to `folder` is left unsynced.
 [[nodiscard]] Status move_aside(FileSystem& fs, const Path& folder, std::span<const StepNames> steps);
 
-// Carries out the listing's intent and removes it.
+// Carries out the listing's intent, puts it on record, and removes it.
 [[nodiscard]] Status finish_rollback(FileSystem& fs, const Path& folder, const Listing& listing);
 
 // Removes what an interrupted writer left in `target`, if that exists.

@@ -52,7 +52,7 @@ Assembler::Assembler(Ranks& ranks, const Shard& shard) : ranks_(ranks), shard_(s
     const Schedule::Part& part = schedule->incoming[index];
     if (owned_.empty() || owned_.back() != part.piece) {
       owned_.push_back(part.piece);
-      local_.push_back(part.piece);
+      (schedule->stripes.empty() ? local_ : rounds_[part.round].pieces).push_back(part.piece);
     }
     if (part.owner == part.sender) continue;
     Round& round = rounds_[part.round];

@@ -1,5 +1,6 @@
 #include "format/run/commit.h"
 
+#include "format/io/upload.h"
 #include "format/run/assembler.h"
 #include "format/run/replicas.h"
 #include "format/run/shared_file.h"
@@ -33,6 +34,35 @@ class ShardWriter {
     SharedFile shared_file(ranks_, std::move(file), shard_.catalog(), writer_->frame(), assembler_.owned());
     CKPT_TRY(write([&](std::uint64_t offset, auto bytes) { return shared_file.put(offset, bytes); }));
     return shared_file.finish();
+  }
+
+  // Returns the upload's ID, which the leader does not give.
+  Result<std::string> share(Upload& upload, const std::optional<std::string>& id) {
+    std::vector<std::uint64_t> starts;
+    for (const Stripe& stripe : shard_.schedule()->stripes) {
+      starts.push_back(starts.empty() ? 0 : writer_->frame().payload + shard_.catalog().start_of(stripe.first_piece));
+    }
+    if (starts.empty()) return fail(Code::BadUsage, "the shard was planned for a disk, and cannot be uploaded.");
+    return upload.share(std::move(starts), writer_->frame().file_bytes, id);
+  }
+
+  // Afterwards the leader's has all parts but its last.
+  Status upload_together(Upload& upload) {
+    CKPT_TRY(write([&](std::uint64_t offset, auto bytes) { return write_all(upload, offset, bytes); }));
+    CKPT_TRY(agree(ranks_, upload.sync()));
+    std::string message;
+    for (const UploadedPart& part : std::exchange(upload.parts(), {})) {
+      pack(message, part.number);
+      pack_text(message, part.etag);
+      pack_text(message, part.checksum);
+    }
+    message = CKPT_TRY(reduce(ranks_, std::move(message)));
+    for (std::string_view rest = message; !rest.empty();) {
+      UploadedPart& part = upload.parts().emplace_back(UploadedPart{unpack<unsigned>(rest)});
+      part.etag = unpack_text(rest);
+      part.checksum = unpack_text(rest);
+    }
+    return {};
   }
 
   // With the findings of all ranks.
@@ -71,7 +101,7 @@ class Commit {
   Result<Written> write(const Approval& approve) {
     CKPT_TRY(agree(ranks_, ranks_.leads() ? begin() : Status()));
     temporary_ = CKPT_TRY(broadcast(ranks_, temporary_));
-    CKPT_TRY(mine_.shared() ? write_shard() : write_whole());
+    CKPT_TRY(!mine_.shared() ? write_whole() : is_url(path_) ? upload_shard() : write_shard());
     Written written = CKPT_TRY(mine_.outcome());
     CKPT_TRY(agree(ranks_, ranks_.leads() ? end(written, approve) : Status()));
     return written;
@@ -81,6 +111,7 @@ class Commit {
     const Access access = mine_.shared() ? Access::create : Access::create_uncached;
     pending_.emplace(CKPT_TRY(PendingFile::create(fs_, path_, access)));
     temporary_ = pending_->file().path().filename();
+    if (mine_.shared() && is_url(path_)) temporary_ = CKPT_TRY(mine_.share(*pending_->upload(), std::nullopt));
     CKPT_TRY(mine_.writer().begin(pending_->file()));
     return mine_.shared() ? pending_->file().sync() : Status();
   }
@@ -94,6 +125,15 @@ class Commit {
     return mine_.write_together(CKPT_TRY(agree(ranks_, std::move(file).map_error(not_shared))));
   }
 
+  Status upload_shard() {
+    const auto join = [&]() -> Status {
+      pending_.emplace(CKPT_TRY(PendingFile::create(fs_, path_)));
+      return mine_.share(*pending_->upload(), temporary_).map([](const std::string&) {});
+    };
+    CKPT_TRY(agree(ranks_, ranks_.leads() ? Status() : join()));
+    return mine_.upload_together(*pending_->upload());
+  }
+
   Status end(Written& written, const Approval& approve) {
     CKPT_TRY(mine_.writer().end(pending_->file()));
     if (approve) CKPT_TRY(approve(written));
@@ -104,8 +144,8 @@ class Commit {
   const Path& path_;
   ShardWriter& mine_;
   Ranks& ranks_;
-  std::optional<PendingFile> pending_;  // the leader's
-  std::string temporary_;
+  std::optional<PendingFile> pending_;  // the leader's, and each rank's of an upload
+  std::string temporary_;               // its name, or the upload's ID
 };
 
 }  // namespace
@@ -116,7 +156,7 @@ Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Shard& 
   CKPT_TRY(at(path.native(), mine.prepare(check)));
   Commit commit(fs, path, mine, ranks);
   const Retry as_the_leader_says = [&](const Error& error, int attempt) {
-    const bool again = ranks.leads() && ranks.connected() && retry && retry(error, attempt);
+    const bool again = ranks.leads() && ranks.connected() && !is_url(path) && retry && retry(error, attempt);
     return broadcast(ranks, again ? "again" : "") == "again";
   };
   Written written =

@@ -1,4 +1,4 @@
-// The one way in which a .ckpt file comes to be, from one process or from several that share a file system.
+// The one way in which a .ckpt file comes to be, from one process or from several that share a file system or a store.
 #pragma once
 
 #include "format/file/writer.h"
@@ -11,7 +11,8 @@ namespace ckpt {
 using Approval = std::function<Status(Written&)>;
 
 // Collective. Replicas are compared first. Then each rank writes its own pieces (schedule.h), and the file
-// appears by rename, durably, once all ranks have synced, or not at all. A retry goes into a new file.
+// appears, durably, once all ranks have synced, or not at all. A retry goes into a new file; a store's requests have
+// their own.
 // Only the leader's `retry` and `approve` are asked, and only its result has the root.
 [[nodiscard]] Result<Written> write_checkpoint(FileSystem& fs, const Path& path, const Shard& shard,
                                                const HealthCheck& check, const Work& work, const Retry& retry = {},

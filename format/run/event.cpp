@@ -9,12 +9,12 @@
 namespace ckpt {
 
 bool Event::is_warning() const {
-  const auto kinds = {"skipped", "retried", "prune_failed", "unhealthy", "rolled_back", "warning"};
+  const auto kinds = {"skipped", "retried", "prune_failed", "unhealthy", "rolled_back", "mirror_failed", "warning"};
   return std::ranges::count(kinds, kind) != 0;
 }
 
 bool Event::is_failure() const {
-  const auto kinds = {"skipped", "prune_failed", "unhealthy", "save_failed", "failed"};
+  const auto kinds = {"skipped", "prune_failed", "unhealthy", "save_failed", "mirror_failed", "failed"};
   return std::ranges::count(kinds, kind) != 0;
 }
 

@@ -13,7 +13,8 @@
 namespace ckpt {
 namespace {
 
-constexpr auto kStateNames = std::to_array<std::string_view>({"running", "finished", "stopped", "failed", "gone"});
+constexpr auto kStateNames =
+    std::to_array<std::string_view>({"running", "finished", "stopped", "failed", "gone", "unknown"});
 constexpr auto kHealthNames = std::to_array<std::string_view>({"healthy", "unhealthy", "damaged", "unmarked"});
 
 // The lock is asked about first, so that a writer which ends meanwhile has had its last word.
@@ -23,11 +24,12 @@ Status read_events(FileSystem& fs, Inventory& inventory) {
     Event event{std::string(text_of(entry["event"]).value_or("")), step,
                 printable(text_of(entry["message"]).value_or(""))};
     event.time = entry["time"].number().value_or(0);
-    const auto* const ending = std::find(kStateNames.begin() + 1, kStateNames.end() - 1, event.kind);
+    const auto* const ending = std::find(kStateNames.begin() + 1, kStateNames.end() - 2, event.kind);
     inventory.state = static_cast<RunState>(ending - kStateNames.begin());
     if (event.is_failure()) inventory.last_failure = std::move(event);
   }));
   if (running) inventory.state = RunState::running;
+  if (inventory.state == RunState::gone && is_url(inventory.folder)) inventory.state = RunState::unknown;
   return {};
 }
 
@@ -43,6 +45,9 @@ Status read_scores(FileSystem& fs, Inventory& inventory) {
 
 // What a marker and a file's size can tell.
 ListedStep list_step(FileSystem& fs, const Path& folder, const StepNames& names, StepIndex& index) {
+  if (const std::optional<Marker>& one = names.listed) {
+    return {.path = folder / one->file, .bytes = one->file_bytes, .time = one->time, .is_marked = true};
+  }
   const Result<Marker> marker = names.markers.empty() ? Marker() : read_marker(fs, folder, names);
   const std::string file = marker && !marker->file.empty() ? marker->file
                            : names.files.empty()           ? step_file_name(names.step)
@@ -81,7 +86,8 @@ std::vector<std::string> ListedStep::why_kept() const {
 
 Result<bool> has_a_run(FileSystem& fs, const Path& folder) {
   const Listing listing = CKPT_TRY(list_run(fs, folder));
-  return std::ranges::any_of(listing.steps, [](const StepNames& names) { return !names.files.empty(); }) ||
+  return listing.has_head ||
+         std::ranges::any_of(listing.steps, [](const StepNames& names) { return !names.files.empty(); }) ||
          (fs.entry(folder / kLockName) == Entry::file &&
           (fs.entry(folder / kEventsName) == Entry::file || fs.is_locked(folder / kLockName)));
 }
@@ -133,7 +139,7 @@ std::string inventory_json(const Inventory& inventory) {
   result["age"] =
       resume != nullptr && resume->time ? Json(std::max(0.0, seconds_since_1970() - *resume->time)) : Json();
   result["best"] = or_null(inventory.best);
-  result["live"] = inventory.state == RunState::running;
+  result["live"] = inventory.state == RunState::unknown ? Json() : Json(inventory.state == RunState::running);
   result["state"] = state_name(inventory.state);
   result["freeable_bytes"] = inventory.freeable_bytes;
   result["last_failure"] = inventory.last_failure ? Json::parse(inventory.last_failure->json()) : Json();

@@ -22,8 +22,9 @@ struct ListedStep {
   [[nodiscard]] std::vector<std::string> why_kept() const;
 };
 
-// Of its last writer. One that is gone without a word was killed, or is of a release that left none.
-enum class RunState { running, finished, stopped, failed, gone };
+// Of its last writer. One that is gone without a word was killed, or is of a release that left none. A store cannot
+// tell that from one that is running.
+enum class RunState { running, finished, stopped, failed, gone, unknown };
 [[nodiscard]] std::string_view state_name(RunState state);
 
 struct Inventory {

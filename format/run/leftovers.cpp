@@ -5,6 +5,8 @@
 
 #include "format/io/files.h"
 #include "format/run/aside.h"
+#include "format/run/head_writer.h"
+#include "format/run/step_store.h"
 
 namespace ckpt {
 namespace {
@@ -36,7 +38,7 @@ Status add_aside(FileSystem& fs, const Path& folder, bool is_top, Leftovers& fou
     const std::size_t dot = name.rfind('.');
     const std::string suffix = dot != name.npos && parse_count(name.substr(dot + 1)) ? name.substr(dot) : "";
     const StepNames plain = step_named(name.substr(0, name.size() - suffix.size()));
-    bool own = name == kLogName || std::ranges::count(temporaries, name) != 0;
+    bool own = name == kLogName || name == kEventsName || std::ranges::count(temporaries, name) != 0;
     if (!plain.files.empty()) {
       own = is_own_file(fs, folder, plain, suffix);
       if (!own && plain.files.front() == step_file_name(plain.step)) needed.insert(marker_name(plain.step) + suffix);
@@ -68,7 +70,7 @@ Status remove_leftovers(FileSystem& fs, const Path& folder, StepIndex& index, co
   if (!found.steps.empty() && fs.entry(folder / kLogName) == Entry::file) {
     CKPT_TRY(fs.open(folder / kLogName, Access::read).and_then(&File::sync));
   }
-  CKPT_TRY(index.remove(found.steps));
+  CKPT_TRY(index.remove(found.steps, std::bind_front(remove_from_folder, std::ref(fs), folder)));
   std::set<Path, std::greater<>> emptied;
   for (const Path& file : found.files) {
     CKPT_TRY(fs.remove(file));
@@ -80,10 +82,59 @@ Status remove_leftovers(FileSystem& fs, const Path& folder, StepIndex& index, co
   return {};
 }
 
+Result<Leftovers> find_in_bucket(FileSystem& fs, const Path& folder, StepIndex& index,
+                                 std::optional<std::uint64_t> usable) {
+  Leftovers found;
+  const RunHead head = CKPT_TRY(read_run_head(fs, folder)).value_or(RunHead());
+  const std::set<std::string> listed = head.names();
+  for (const std::string& name : CKPT_TRY(fs.list(folder))) {
+    if (!head.is_from_earlier_writer(name) || listed.contains(name)) continue;
+    found.files.push_back(folder / name);
+    found.bytes += size_or_zero(fs, folder / name);
+  }
+  if (!usable) return found;
+  found.steps = index.surplus();
+  std::erase(found.steps, *usable);
+  for (const Marker& step : head.steps)
+    found.bytes += std::ranges::binary_search(found.steps, step.step) ? step.file_bytes : 0;
+  for (const std::vector<Marker>* unused : {&head.aside, &head.rolled_back}) {
+    for (const Marker& step : *unused) {
+      found.files.push_back(folder / step.file);
+      found.bytes += step.file_bytes;
+    }
+  }
+  return found;
+}
+
+// Fails with Locked if the steps are no longer those that were judged.
+Status remove_from_bucket(FileSystem& fs, const Path& folder, const Listing& judged, const Leftovers& found) {
+  HeadWriter visitor = CKPT_TRY(HeadWriter::visit(fs, folder));
+  const std::set<Path> files(found.files.begin(), found.files.end());
+  const auto leaves = [&](const Marker& one) { return std::ranges::binary_search(found.steps, one.step); };
+  std::vector<Marker> before(judged.steps.size());
+  std::ranges::transform(judged.steps, before.begin(), [](const StepNames& names) { return names.listed.value(); });
+  std::vector<Marker> after = before;
+  std::erase_if(after, leaves);
+  CKPT_TRY(visitor.swap([&](RunHead& head) -> Status {
+    if (head.steps != before && head.steps != after) return fail(Code::Locked, "");
+    head.steps = after;
+    for (std::vector<Marker>* unused : {&head.aside, &head.rolled_back}) {
+      std::erase_if(*unused, [&](const Marker& one) { return files.contains(folder / one.file); });
+    }
+    return {};
+  }));
+  for (const Marker& one : before) CKPT_TRY(leaves(one) ? fs.remove(folder / one.file) : Status());
+  for (const Path& file : files) CKPT_TRY(fs.remove(file));
+  for (const std::string& name : visitor.head().uploads)
+    CKPT_TRY(visitor.store().abort_uploads(folder / name, is_abandoned));
+  return {};
+}
+
 }  // namespace
 
 Result<Leftovers> find_leftovers(FileSystem& fs, const Path& folder, const Listing& listing, StepIndex& index,
                                  std::optional<std::uint64_t> usable) {
+  if (listing.has_head) return find_in_bucket(fs, folder, index, usable);
   Leftovers found;
   for (const std::string& name : listing.temporaries) {
     if (!fs.is_locked(folder / name) && fs.entry(folder / name) == Entry::file) found.files.push_back(folder / name);
@@ -112,7 +163,7 @@ Result<Leftovers> prune_run(FileSystem& fs, const Path& folder, const Pruning& h
   const std::uint64_t log_bytes = size_or_zero(fs, folder / kLogName);
   CKPT_TRY(verify_the_best(fs, folder, index, how.verify));
 
-  Result<std::unique_ptr<Lock>> lock = how.dry_run ? nullptr : fs.lock(folder / kLockName);
+  Result<std::unique_ptr<Lock>> lock = how.dry_run || listing.has_head ? nullptr : fs.lock(folder / kLockName);
   if (!lock) return lock.error().code == Code::Locked ? live : Failure(lock.error());
   const Listing now = CKPT_TRY(list_run(fs, folder));
   if (now.steps != listing.steps || now.intent != listing.intent || size_or_zero(fs, folder / kLogName) != log_bytes)
@@ -125,8 +176,11 @@ Result<Leftovers> prune_run(FileSystem& fs, const Path& folder, const Pruning& h
   }
   const std::optional<std::uint64_t> usable = survey.chosen ? std::optional(survey.chosen->step) : std::nullopt;
   const Leftovers found = CKPT_TRY(find_leftovers(fs, folder, listing, index, usable));
-  if (!how.dry_run) CKPT_TRY(remove_leftovers(fs, folder, index, found));
-  return found;
+  if (how.dry_run) return found;
+  const Status removed =
+      listing.has_head ? remove_from_bucket(fs, folder, listing, found) : remove_leftovers(fs, folder, index, found);
+  if (removed) return found;
+  return removed.error().code == Code::Locked ? live : Failure(removed.error());
 }
 
 }  // namespace ckpt

@@ -24,7 +24,8 @@ struct Pruning {
 };
 
 // Removes them from a run that nobody is writing, or fails with Locked. The newest usable step and the best ones are
-// verified in full first, without the lock, so that a job which starts meanwhile is not kept out.
+// verified in full first, without the lock, so that a job which starts meanwhile is not kept out. In a bucket, where
+// nobody can tell, it prunes beside a writer and leaves that one running.
 [[nodiscard]] Result<Leftovers> prune_run(FileSystem& fs, const Path& folder, const Pruning& how);
 
 }  // namespace ckpt

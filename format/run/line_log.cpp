@@ -80,12 +80,13 @@ Result<LogCut> plan_cut(File& file, std::optional<std::uint64_t> step) {
 }
 
 Result<std::uint64_t> whole_lines_end(File& file) {
-  std::uint64_t end = 0;
-  CKPT_TRY(for_each_line(file, [&](const std::string&, std::uint64_t after) {
-    end = after;
-    return true;
-  }));
-  return end;
+  for (std::uint64_t end = CKPT_TRY(file.size()); end > 0;) {
+    const std::uint64_t count = std::min<std::uint64_t>(end, kBlockBytes);
+    end -= count;
+    const std::size_t last = CKPT_TRY(read_string(file, end, count)).rfind('\n');
+    if (last != std::string::npos) return end + last + 1;
+  }
+  return 0;
 }
 
 }  // namespace ckpt

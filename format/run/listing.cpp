@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <map>
 
-#include "format/base/json.h"
 #include "format/io/files.h"
 #include "format/io/temporary.h"
+#include "format/run/head.h"
+#include "format/run/line_log.h"
+#include "format/run/marker_json.h"
 
 namespace ckpt {
 namespace {
@@ -35,35 +37,10 @@ Json parse_whole(std::string_view text) {
   return text.find('\0') == std::string_view::npos ? Json::parse(text, nullptr, false) : Json();
 }
 
-bool has(const Json& object, const char* key, Json::value_t type) {
-  return object.is_object() && object.contains(key) && object[key].type() == type;
-}
-
-Json retention_json(const Retention& policy) {
-  constexpr std::ptrdiff_t kMostMeasures = 100;
-  Json object{{"keep", policy.keep}, {"keep_every", policy.keep_every}, {"keep_best", policy.keep_best}};
-  object["best"] = policy.best;
-  object["best_mode"] = policy.maximize ? "max" : "min";
-  object["measures"] =
-      std::vector(policy.measures.end() - std::min(std::ssize(policy.measures), kMostMeasures), policy.measures.end());
-  return object;
-}
-
-// What is not understood keeps all.
-Retention retention_in(const Json& marker) {
-  using Type = Json::value_t;
-  if (!has(marker, "retention", Type::object)) return {};
-  const Json& object = marker["retention"];
-  const auto is_count = [&](const char* key) { return has(object, key, Type::number_unsigned); };
-  if (!is_count("keep") || !is_count("keep_every") || !is_count("keep_best") || !has(object, "best", Type::string) ||
-      !has(object, "best_mode", Type::string) || !has(object, "measures", Type::array) ||
-      !std::ranges::all_of(object["measures"], &Json::is_number_unsigned)) {
-    return {};
-  }
-  Retention policy{object["keep"], object["keep_every"],         object["keep_best"],
-                   object["best"], object["best_mode"] == "max", object["measures"]};
-  std::ranges::sort(policy.measures);
-  return policy;
+Listing listing_of(const RunHead& head) {
+  Listing listing{.has_flags = head.texts.contains(kFlagsName), .has_head = true};
+  for (const Marker& step : head.steps) listing.steps.push_back(names_of(step));
+  return listing;
 }
 
 }  // namespace
@@ -73,7 +50,8 @@ std::string step_file_name(std::uint64_t step) { return fmt::format("step_{:08}.
 std::string marker_name(std::uint64_t step) { return fmt::format("DONE_{:08}", step); }
 
 bool is_run_file(std::string_view name) {
-  const auto names = {kFlagsName, kLogName, kEventsName, kIntentName, kLockName, kProbeName};
+  const auto names = {kFlagsName,   kLogName,    kEventsName, kRollbacksName,
+                      kRunHeadName, kIntentName, kLockName,   kProbeName};
   return step_of_file(name) || number_between(name, "DONE_", "") || std::ranges::count(names, name) != 0;
 }
 
@@ -89,9 +67,15 @@ const StepNames* Listing::find(std::uint64_t step) const {
 }
 
 Result<Listing> list_run(FileSystem& fs, const Path& folder) {
+  // Other programs copy runs between folders and buckets as they are, so either form may be in either place.
+  std::vector<std::string> entries =
+      is_url(folder) ? std::vector<std::string>{kRunHeadName} : CKPT_TRY(fs.list(folder));
+  if (std::ranges::count(entries, kRunHeadName) != 0) {
+    if (const std::optional<RunHead> head = CKPT_TRY(read_run_head(fs, folder))) return listing_of(*head);
+    entries = CKPT_TRY(fs.list(folder));
+  }
   Listing listing;
   std::map<std::uint64_t, StepNames> steps;
-  std::vector<std::string> entries = CKPT_TRY(fs.list(folder));
   std::ranges::sort(entries);
   for (const std::string& name : entries) {
     if (const auto marked = number_between(name, "DONE_", "")) steps[*marked].markers.push_back(name);
@@ -113,35 +97,37 @@ Result<Listing> list_run(FileSystem& fs, const Path& folder) {
   return listing;
 }
 
+bool has_been_opened(FileSystem& fs, const Path& folder) {
+  return fs.entry(folder / kLockName) == Entry::file || fs.entry(folder / kRunHeadName) == Entry::file;
+}
+
+Path resolve_step(FileSystem& fs, const Path& path) {
+  const std::optional<std::uint64_t> step = step_of_file(path.filename().native());
+  if (!step || fs.entry(path) != Entry::none) return path;
+  const Listing listing = list_run(fs, folder_of(path)).value_or(Listing());
+  const StepNames* names = listing.find(*step);
+  return names != nullptr && names->listed ? Path(path).replace_filename(names->listed->file) : path;
+}
+
 Result<Marker> read_marker(FileSystem& fs, const Path& folder, const StepNames& names) {
+  if (names.listed) return *names.listed;
   const Path path = folder / names.markers.at(0);
   const Result<std::string> text = read_whole(fs, path, kMaxSmallFileBytes);
   if (!text && text.error().code != Code::FileTooLarge) return Failure(text.error());
   return at(path.native(), decode_marker(text.value_or(""), names.step));
 }
 
+StepNames names_of(const Marker& listed) { return {listed.step, {kRunHeadName}, {listed.file}, listed}; }
+
 std::string encode_marker(const Marker& marker) {
-  Json object{{"step", marker.step},
-              {"file", marker.file},
-              {"bytes", marker.file_bytes},
-              {"root", digest_text(marker.root)},
-              {"healthy", marker.healthy}};
-  if (marker.retention.keep != 0 || !marker.retention.best.empty())
-    object["retention"] = retention_json(marker.retention);
+  Json object = marker_json(marker);
+  add_retention(object, marker.retention);
   return object.dump() + "\n";
 }
 
 Result<Marker> decode_marker(std::string_view text, std::uint64_t step) {
-  const Json object = parse_whole(text);
-  using Type = Json::value_t;
-  if (has(object, "step", Type::number_unsigned) && has(object, "file", Type::string) &&
-      has(object, "bytes", Type::number_unsigned) && has(object, "root", Type::string) &&
-      has(object, "healthy", Type::boolean)) {
-    const std::optional<Digest> root = parse_digest(object["root"].get<std::string>());
-    const Marker marker{object["step"],          object["file"],    object["bytes"],
-                        root.value_or(Digest()), object["healthy"], retention_in(object)};
-    if (root && marker.step == step && step_of_file(marker.file) == step) return marker;
-  }
+  const std::optional<Marker> marker = marker_in(parse_whole(text));
+  if (marker && marker->step == step && step_of_file(marker->file) == step) return *marker;
   return fail(Code::MalformedMarker,
               "the marker is {}. If it is deleted, a resume will verify the step's file and mark it again.",
               text.empty() ? "empty or far too long" : "damaged, or is another step's");
@@ -158,6 +144,28 @@ Result<Intent> decode_intent(std::string_view text) {
     if (rollback_number(intent.folder)) return intent;
   }
   return fail(Code::MalformedRunFile, "the record of a rollback is damaged. Delete it, and roll back again.");
+}
+
+Result<std::vector<Rollback>> read_rollbacks(FileSystem& fs, const Path& folder) {
+  std::vector<Rollback> rollbacks;
+  const std::unique_ptr<File> file = CKPT_TRY(open_text(fs, folder / kRollbacksName));
+  if (!file) return rollbacks;
+  bool is_ours = true;
+  CKPT_TRY(for_each_line(*file, [&](const std::string& line, std::uint64_t) {
+    const Json entry = parse_whole(line);
+    is_ours = has(entry, "step", Json::value_t::number_unsigned) && has(entry, "id", Json::value_t::string);
+    if (is_ours) rollbacks.push_back({entry["step"], entry["id"]});
+    return is_ours;
+  }));
+  if (is_ours && (!rollbacks.empty() || file->size() == 0U)) return rollbacks;
+  return at(file->path().native(),
+            fail(Code::MalformedRunFile, "this is damaged, or is no run's record of its rollbacks. Move it away."));
+}
+
+std::string encode_rollbacks(const std::vector<Rollback>& rollbacks) {
+  std::string text;
+  for (const Rollback& one : rollbacks) text += json_line({{"step", one.step}, {"id", one.id}}) + "\n";
+  return text;
 }
 
 bool is_rollback_name(std::string_view name) { return rollback_number(name).has_value(); }

@@ -15,6 +15,8 @@ namespace ckpt {
 inline constexpr const char* kFlagsName = "run.json";
 inline constexpr const char* kLogName = "log.jsonl";
 inline constexpr const char* kEventsName = "events.jsonl";
+inline constexpr const char* kRollbacksName = "rollbacks.jsonl";
+inline constexpr const char* kRunHeadName = "ckpt-head.json";
 inline constexpr const char* kAsideName = "aside";
 inline constexpr const char* kIntentName = "ROLLBACK";
 inline constexpr const char* kLockName = ".lock";
@@ -26,11 +28,23 @@ inline constexpr const char* kProbeName = ".probe.tmp";
 // Whether a run's writer makes a file of this name.
 [[nodiscard]] bool is_run_file(std::string_view name);
 
+struct Marker {
+  std::uint64_t step = 0;
+  std::string file;
+  std::uint64_t file_bytes = 0;
+  Digest root{};
+  bool healthy = false;
+  Retention retention;         // the writer's, for readers to go by
+  std::optional<double> time;  // of the commit, which only a head records
+  bool operator==(const Marker&) const = default;
+};
+
 // Steps compare as numbers, so one may be spelled several ways. The spelling that a writer uses comes first.
 struct StepNames {
   std::uint64_t step = 0;
   std::vector<std::string> markers;
   std::vector<std::string> files;
+  std::optional<Marker> listed;  // if a head is its marker
   bool operator==(const StepNames&) const = default;
 };
 
@@ -49,6 +63,7 @@ struct Listing {
   std::vector<std::string> temporaries;
   std::optional<Intent> intent;
   bool has_flags = false;
+  bool has_head = false;  // and all else is as that lists it
 
   [[nodiscard]] bool holds_a_run() const { return has_flags || !steps.empty(); }
   [[nodiscard]] bool rolled_back(std::uint64_t step) const { return intent && step > intent->step; }
@@ -57,22 +72,30 @@ struct Listing {
 
 [[nodiscard]] Result<Listing> list_run(FileSystem& fs, const Path& folder);
 
-struct Marker {
-  std::uint64_t step = 0;
-  std::string file;
-  std::uint64_t file_bytes = 0;
-  Digest root{};
-  bool healthy = false;
-  Retention retention;  // the writer's, for readers to go by
-};
+// Whether a run's writer has had the folder open, even if it has saved nothing.
+[[nodiscard]] bool has_been_opened(FileSystem& fs, const Path& folder);
+
+// The path itself, unless it is a step's usual name in a run whose head lists that step under another.
+[[nodiscard]] Path resolve_step(FileSystem& fs, const Path& path);
 
 // The step must have a marker.
 [[nodiscard]] Result<Marker> read_marker(FileSystem& fs, const Path& folder, const StepNames& names);
+
+[[nodiscard]] StepNames names_of(const Marker& listed);
 
 [[nodiscard]] std::string encode_marker(const Marker& marker);
 [[nodiscard]] std::string encode_intent(const Intent& intent);
 [[nodiscard]] Result<Marker> decode_marker(std::string_view text, std::uint64_t step);
 [[nodiscard]] Result<Intent> decode_intent(std::string_view text);
+
+// A line of rollbacks.jsonl. By these, a copy of the run learns that its later steps no longer count.
+struct Rollback {
+  std::uint64_t step;
+  std::string id;
+  bool operator==(const Rollback&) const = default;
+};
+[[nodiscard]] Result<std::vector<Rollback>> read_rollbacks(FileSystem& fs, const Path& folder);
+[[nodiscard]] std::string encode_rollbacks(const std::vector<Rollback>& rollbacks);
 
 [[nodiscard]] bool is_rollback_name(std::string_view name);
 // The name for the next rollback's folder, given the names in aside/.

@@ -4,6 +4,7 @@
 
 #include "format/base/json_value.h"
 #include "format/base/value_access.h"
+#include "format/run/head.h"
 #include "format/run/line_log.h"
 
 namespace ckpt {
@@ -22,8 +23,8 @@ void visit_numbers(const Value& value, const std::string& name, const NumberVisi
 }  // namespace
 
 Status for_each_entry(FileSystem& fs, const Path& path, const EntryVisitor& visit) {
-  if (CKPT_TRY(fs.entry(path)) != Entry::file) return {};
-  const std::unique_ptr<File> file = CKPT_TRY(fs.open(path, Access::read));
+  const std::unique_ptr<File> file = CKPT_TRY(open_text(fs, path));
+  if (!file) return {};
   const Status read = for_each_line(*file, [&](const std::string& line, std::uint64_t) {
     const Value entry = parse_python_json(line, "a line").value_or(Value());
     if (const std::optional<std::uint64_t> step = entry["step"].count()) visit(*step, entry);

@@ -6,6 +6,7 @@
 #include "format/base/json_value.h"
 #include "format/io/files.h"
 #include "format/io/temporary.h"
+#include "format/run/head.h"
 
 namespace ckpt {
 namespace {
@@ -56,6 +57,7 @@ Failure not_ours(const Path& path) {
 }  // namespace
 
 Status check_logs_are_ours(FileSystem& fs, const Path& folder) {
+  if (is_url(folder)) return {};
   const Author events = CKPT_TRY(author_of_events(fs, folder));
   if (events == Author::another) return not_ours(folder / kEventsName);
   if (events == Author::us) return {};
@@ -68,13 +70,18 @@ Status check_logs_are_ours(FileSystem& fs, const Path& folder) {
 }
 
 Status check_flags_are_ours(FileSystem& fs, const Path& folder) {
-  if (CKPT_TRY(fs.entry(folder / kFlagsName)) == Entry::none) return {};
+  if (is_url(folder) || CKPT_TRY(fs.entry(folder / kFlagsName)) == Entry::none) return {};
   const Author events = CKPT_TRY(author_of_events(fs, folder));
   if (CKPT_TRY(has_had_a_writer(fs, folder, events))) return {};
   return not_ours(folder / kFlagsName);
 }
 
 Status prepare_destination(FileSystem& fs, const Path& path) {
+  if (is_url(path)) {
+    const std::string name = path.filename();
+    if (!(is_run_file(name) || is_object_name(name)) || !CKPT_TRY(read_run_head(fs, folder_of(path)))) return {};
+    return at(path.native(), fail(Code::Locked, "this name belongs to the run that is here. Choose another."));
+  }
   if (CKPT_TRY(fs.entry(path)) == Entry::file) {
     const Result<std::unique_ptr<File>> file = fs.open(path, Access::read);
     if (!file && file.error().code == Code::IoError) return Failure(file.error());

@@ -6,6 +6,7 @@
 namespace ckpt {
 
 // Fails with AlreadyExists if the folder has a log.jsonl or an events.jsonl that no run has written.
+// A run in a bucket keeps those in its head, and so cuts nobody's.
 [[nodiscard]] Status check_logs_are_ours(FileSystem& fs, const Path& folder);
 // The same for run.json.
 [[nodiscard]] Status check_flags_are_ours(FileSystem& fs, const Path& folder);

@@ -154,6 +154,20 @@ Result<std::string> all_to_all(Ranks& ranks, const std::map<unsigned, std::strin
   return arrived;
 }
 
+Status all_reduce_max(Ranks& ranks, std::span<std::uint64_t> numbers) {
+  const auto larger = [](std::string_view one, std::string_view other) {
+    std::string joined;
+    while (!one.empty()) pack(joined, std::max(unpack<std::uint64_t>(one), unpack<std::uint64_t>(other)));
+    return joined;
+  };
+  std::string message;
+  for (const std::uint64_t number : numbers) pack(message, number);
+  message = CKPT_TRY(all_reduce(ranks, std::move(message), larger));
+  std::string_view rest = message;
+  for (std::uint64_t& number : numbers) number = unpack<std::uint64_t>(rest);
+  return {};
+}
+
 Result<unsigned> count_neighbours(Ranks& ranks) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);

@@ -57,6 +57,8 @@ using Combine = std::function<std::string(std::string lower, std::string upper)>
 [[nodiscard]] Result<std::string> all_reduce(Ranks& ranks, std::string mine, const Combine& combine = {});
 // Adds up each number over the ranks, in their order. Zeros are not sent.
 [[nodiscard]] Status all_reduce(Ranks& ranks, std::span<double> numbers);
+// Each number becomes the largest that any rank has in its place.
+[[nodiscard]] Status all_reduce_max(Ranks& ranks, std::span<std::uint64_t> numbers);
 // What each rank gave, by rank.
 [[nodiscard]] Result<std::vector<std::string>> all_gather(Ranks& ranks, std::string_view mine);
 // Every rank's errors, in the order of the ranks, each with its rank. Those of any but the leader also say whose.

@@ -1,7 +1,6 @@
 // The half of RunFolder that goes back to a step: resume and rollback.
 #include <utility>
 
-#include "format/run/aside.h"
 #include "format/run/joint_reading.h"
 #include "format/run/run_folder.h"
 
@@ -21,7 +20,7 @@ Result<Survey> survey_back(FileSystem& fs, const Path& folder, const Wanted& wan
 
 Result<Survey> RunFolder::survey(const Work& work, Ranks& ranks, const std::optional<Wanted>& wanted) const {
   JointReading reading(ranks, folder_, options_.check, work);
-  if (!lock_) {
+  if (!store_) {
     std::unique_ptr<Source> chosen =
         CKPT_TRY(reading.follow([this](const Path& path) { return Reader::open(fs_, path); }));
     if (!chosen) return Survey();
@@ -35,25 +34,16 @@ Result<Survey> RunFolder::survey(const Work& work, Ranks& ranks, const std::opti
   return survey;
 }
 
-// Whatever this object has done since open() may have failed half way, just as another writer's work may.
-Status RunFolder::begin_recovery() {
-  log_.reset();
-  stray_marker_.reset();
-  if (!std::exchange(just_opened_, false)) CKPT_TRY(sync_leftovers(fs_, folder_));
-  return open_events();
-}
-
 Status RunFolder::resume(const Survey& survey, const Retention& retention, const Work& work) {
-  if (!lock_) return {};
+  if (!store_) return {};
   retention_ = retention;
-  CKPT_TRY(begin_recovery());
-  CKPT_TRY(remove_temporaries(fs_, folder_));
-  CKPT_TRY(remove_temporaries(fs_, folder_ / kAsideName));
+  has_resumed_ = false;
+  CKPT_TRY(store_->recover());
   Listing listing = survey.listing;
   if (survey.goes_back) {
     CKPT_TRY(go_back(listing, survey.chosen ? survey.chosen->step : 0));
-  } else if (const std::optional<Intent>& intent = listing.intent) {
-    CKPT_TRY(finish_rollback(fs_, folder_, listing));
+  } else if (const std::optional<Intent> intent = listing.intent) {
+    CKPT_TRY(store_->roll_back(listing, intent->step));
     record({"rolled_back", intent->step, say("Finished the rollback to step {}, which was cut short.", intent->step)});
   }
   for (const Skipped& skipped : survey.skipped) {
@@ -62,15 +52,12 @@ Status RunFolder::resume(const Survey& survey, const Retention& retention, const
   }
 
   if (survey.chosen) CKPT_TRY(settle_steps(listing, *survey.chosen, work));
-  CKPT_TRY(cut_log(fs_, folder_, survey.chosen ? std::optional(survey.chosen->step) : std::nullopt));
-  CKPT_TRY(fs_.sync_folder(folder_));
+  CKPT_TRY(store_->open_log(survey.chosen ? std::optional(survey.chosen->step) : std::nullopt));
 
   listing = CKPT_TRY(list_run(fs_, folder_));
   CKPT_TRY(index_.load(listing, retention_));
   best_ = index_.best() ? std::optional(index_.best()->step) : std::nullopt;
-  std::unique_ptr<File> log = CKPT_TRY(fs_.open(folder_ / kLogName, Access::update));
-  const std::uint64_t end = CKPT_TRY(log->size());
-  log_ = std::make_unique<LineLog>(std::move(log), end);
+  has_resumed_ = true;
   newest_.reset();
   if (!survey.chosen) return {};
   newest_ = survey.chosen->step;
@@ -79,15 +66,7 @@ Status RunFolder::resume(const Survey& survey, const Retention& retention, const
   return {};
 }
 
-Status RunFolder::open_events() {
-  std::unique_ptr<File> file = CKPT_TRY(fs_.open(folder_ / kEventsName, Access::update));
-  const std::uint64_t end = CKPT_TRY(whole_lines_end(*file));
-  CKPT_TRY(file->resize(end));
-  events_ = std::make_unique<LineLog>(std::move(file), end);
-  return {};
-}
-
-// Leaves every step up to the chosen one marked, and moves all else aside. The caller syncs the folder.
+// Leaves every step up to the chosen one marked, and moves all else aside.
 Status RunFolder::settle_steps(const Listing& listing, const OpenStep& chosen, const Work& work) {
   std::vector<StepNames> unwanted;
   for (const StepNames& names : listing.steps) {
@@ -98,7 +77,7 @@ Status RunFolder::settle_steps(const Listing& listing, const OpenStep& chosen, c
       unwanted.push_back(names);
     }
   }
-  return move_aside(fs_, folder_, unwanted);
+  return store_->set_aside(unwanted);
 }
 
 // Finishes the commit of an older file. False if it is damaged; one that merely cannot be read stays as it is.
@@ -118,12 +97,10 @@ Result<bool> RunFolder::adopt(const StepNames& names, const Work& work) {
 }
 
 Status RunFolder::mark(const OpenStep& step, bool healthy) {
-  // Somebody may have copied the file here, and not synced it.
   const Path path = step.reader->path();
-  CKPT_TRY(fs_.open(path, Access::read).and_then(&File::sync));
   const Digest root = CKPT_TRY(step.reader->root());
   const Marker marker{step.step, path.filename(), step.reader->frame().file_bytes, root, healthy, retention_};
-  CKPT_TRY(publish_text(fs_, folder_ / marker_name(step.step), encode_marker(marker)));
+  CKPT_TRY(store_->adopt(marker));
   record({"adopted", step.step, say("Step {} had no marker; it verifies, and is now committed.", step.step)});
   return {};
 }
@@ -133,30 +110,18 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
     error.message += " Nothing was moved.";
     return error;
   }));
-  CKPT_TRY(begin_recovery());
+  has_resumed_ = false;
+  CKPT_TRY(store_->recover());
   return go_back(found.listing, step);
 }
 
 Result<std::optional<Path>> RunFolder::go_back(Listing& listing, std::uint64_t step) {
-  const Path aside = folder_ / kAsideName;
-  std::optional<Path> moved_to;
-  if (listing.intent) {
-    moved_to = aside / listing.intent->folder;
-    CKPT_TRY(finish_rollback(fs_, folder_, listing));
-    listing = CKPT_TRY(list_run(fs_, folder_));
-  }
-  if (!listing.steps.empty() && listing.steps.back().step > step) {
-    std::vector<std::string> taken;
-    if (CKPT_TRY(fs_.entry(aside)) != Entry::none) taken = CKPT_TRY(fs_.list(aside));
-    listing.intent = Intent{step, next_rollback_name(taken)};
-    moved_to = aside / listing.intent->folder;
-    CKPT_TRY(write_atomically(fs_, folder_ / kIntentName, encode_intent(*listing.intent)));
-    CKPT_TRY(finish_rollback(fs_, folder_, listing));
-  }
-  if (moved_to) {
-    record({"rolled_back", step,
-            say("Rolled back to step {}; the later steps are in aside/{}.", step, moved_to->filename().native())});
-  }
+  const std::optional<Path> moved_to = CKPT_TRY(store_->roll_back(listing, step));
+  if (!moved_to) return moved_to;
+  record({"rolled_back", step,
+          say("Rolled back to step {}; the later steps {}.", step,
+              *moved_to == folder_ ? "keep their keys, but no longer count"
+                                   : "are in aside/" + moved_to->filename().native())});
   return moved_to;
 }
 

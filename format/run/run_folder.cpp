@@ -4,68 +4,40 @@
 #include <thread>
 
 #include "format/file/buffers.h"
-#include "format/run/aside.h"
-#include "format/run/ownership.h"
 
 namespace ckpt {
 namespace {
 
 constexpr int kAttempts = 3;
 
-// Errors that have a cause of their own pass through; any other means that the mount lacks the operation.
-Failure unfit(const Path& folder, Error error) {
-  if (error.code == Code::Locked) {
-    return at(folder.native(),
-              fail(Code::Locked, "another writer is using this run: {} Wait for it, or stop it.", error.message));
-  }
-  if (error.code == Code::IoError) {
-    error.code = Code::UnfitFileSystem;
-    error.message += " A run needs rename, fsync and locks: choose a folder on another file system.";
-  }
-  if (fault_of(error.code) == Fault::system) error.path = folder;
-  return Failure(std::move(error));
-}
-
 }  // namespace
 
 Result<std::unique_ptr<RunFolder>> RunFolder::open(FileSystem& outside, Path folder, RunOptions options) {
-  CKPT_TRY(make_folders(outside, folder));
-  std::shared_ptr<FileSystem> pinned = CKPT_TRY(outside.pin(folder));
-  FileSystem& fs = *pinned;
-  CKPT_TRY(check_logs_are_ours(fs, folder));
-  Result<std::unique_ptr<Lock>> lock = fs.lock(folder / kLockName);
-  if (!lock) return unfit(folder, std::move(lock.error()));
-  const Path probe = folder / kProbeName;
-  Status tried = publish_text(fs, probe, "");
-  if (tried) tried = fs.remove(probe);
-  if (tried) tried = sync_leftovers(fs, folder);
-  if (!tried) return unfit(folder, std::move(tried.error()));
-  return std::unique_ptr<RunFolder>(
-      new RunFolder(outside, std::move(pinned), std::move(folder), std::move(options), std::move(*lock)));
+  std::unique_ptr<StepStore> store = CKPT_TRY(StepStore::open(outside, folder));
+  return std::unique_ptr<RunFolder>(new RunFolder(nullptr, std::move(folder), std::move(options), std::move(store)));
 }
 
 // A rank that does not see the folder says so once it needs a file there.
 std::unique_ptr<RunFolder> RunFolder::follow(FileSystem& outside, Path folder, HealthCheck check) {
-  std::shared_ptr<FileSystem> pinned = outside.pin(folder).value_or(nullptr);
+  std::shared_ptr<FileSystem> files =
+      outside.pin(folder).value_or(std::shared_ptr<FileSystem>(std::shared_ptr<void>(), &outside));
   return std::unique_ptr<RunFolder>(
-      new RunFolder(outside, std::move(pinned), std::move(folder), {.check = std::move(check)}, nullptr));
+      new RunFolder(std::move(files), std::move(folder), {.check = std::move(check)}, nullptr));
 }
 
-Status RunFolder::write_flags(std::string_view json) {
-  return lock_ ? write_atomically(fs_, folder_ / kFlagsName, json) : Status();
-}
+Status RunFolder::write_flags(std::string_view json) { return store_ ? store_->put_text(kFlagsName, json) : Status(); }
 
 void RunFolder::log(std::string_view line) {
-  if (!log_) return;
-  log_->append(line);
+  if (!has_resumed_) return;
+  store_->append_to_log(line);
   index_.note_line(line);
 }
 
-Status RunFolder::sync_log() { return log_ ? log_->sync() : Status(); }
+Status RunFolder::sync_log() { return has_resumed_ ? store_->sync_log() : Status(); }
 
 void RunFolder::record(Event event) {
   event.time = options_.now();
-  if (events_) events_->append(event.json());
+  if (store_) store_->append_to_events(event.json());
   if (options_.on_event) options_.on_event(event);
 }
 
@@ -81,35 +53,28 @@ Retry RunFolder::retry_policy(std::uint64_t step) {
 Result<Written> RunFolder::commit(const Shard& shard, const Work& work, Ranks& ranks) {
   const std::optional<std::uint64_t> step = shard.catalog().manifest().step;
   if (!step) return at(folder_.native(), fail(Code::BadUsage, "a checkpoint in a run needs a step."));
-  const bool is_old = !CKPT_TRY(broadcast(ranks, log_ && step <= newest_ ? "old" : "")).empty();
+  const bool is_old = !CKPT_TRY(broadcast(ranks, has_resumed_ && step <= newest_ ? "old" : "")).empty();
   if (is_old) return confirm_same(shard, *step, work, ranks);
   const Retry retry = retry_policy(*step);
-  CKPT_TRY(agree(ranks, lock_ ? begin_commit(retry) : Status()));
-  const Path path = folder_ / step_file_name(*step);
-  Written written = CKPT_TRY(write_checkpoint(fs_, path, shard, options_.check, work, retry, {}, ranks));
-  CKPT_TRY(agree(ranks, lock_ ? end_commit(shard.catalog(), retry, written) : Status()));
+  std::string name = CKPT_TRY(agree(ranks, store_ ? begin_commit(*step, retry) : ""));
+  name = CKPT_TRY(broadcast(ranks, std::move(name)));
+  Written written = CKPT_TRY(write_checkpoint(fs_, folder_ / name, shard, options_.check, work, retry, {}, ranks));
+  CKPT_TRY(agree(ranks, store_ ? end_commit(shard.catalog(), name, retry, written) : Status()));
   written.unhealthy = as_the_leader_found(ranks, std::move(written.unhealthy));
   return written;
 }
 
-Status RunFolder::begin_commit(const Retry& retry) {
-  if (!log_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
-  return with_retries(retry, [&] { return withdraw_stray_marker().and_then([&] { return log_->sync(); }); });
+Result<std::string> RunFolder::begin_commit(std::uint64_t step, const Retry& retry) {
+  if (!has_resumed_) return at(folder_.native(), fail(Code::BadUsage, "resume the run before saving to it."));
+  return store_->begin_step(step, retry);
 }
 
-Status RunFolder::end_commit(const Catalog& catalog, const Retry& retry, Written& written) {
+Status RunFolder::end_commit(const Catalog& catalog, const std::string& name, const Retry& retry, Written& written) {
   const std::uint64_t step = catalog.manifest().step.value();
   weigh_buffers(catalog, step, written);
-  const std::string marker =
-      encode_marker({step, step_file_name(step), written.file_bytes, written.root, !written.unhealthy, retention_});
-  const Path marker_path = folder_ / marker_name(step);
-  if (Status marked = with_retries(retry, [&] { return write_atomically(fs_, marker_path, marker); }); !marked) {
-    stray_marker_ = marker_path;
-    std::ignore = fs_.remove(marker_path);
-    return Failure(std::move(marked.error()));
-  }
+  const Marker marker{step, name, written.file_bytes, written.root, !written.unhealthy, retention_};
+  index_.add(CKPT_TRY(store_->commit(marker, retry)), marker.healthy);
   newest_ = step;
-  index_.add(step, !written.unhealthy);
   prune();
   return {};
 }
@@ -122,18 +87,9 @@ void RunFolder::weigh_buffers(const Catalog& catalog, std::uint64_t step, Writte
   record({"warning", step, describe(*first) + " This is the run's first step, so it counts as healthy.", first->code});
 }
 
-// If its step were saved again, a power cut could bring the old marker back beside the new file.
-Status RunFolder::withdraw_stray_marker() {
-  if (!stray_marker_) return {};
-  if (CKPT_TRY(fs_.entry(*stray_marker_)) != Entry::none) CKPT_TRY(fs_.remove(*stray_marker_));
-  CKPT_TRY(fs_.sync_folder(folder_));
-  stray_marker_.reset();
-  return {};
-}
-
 Result<Written> RunFolder::confirm_same(const Shard& shard, std::uint64_t step, const Work& work, Ranks& ranks) {
   Written written = CKPT_TRY(hash_checkpoint(shard, options_.check, work, ranks));
-  CKPT_TRY(agree(ranks, lock_ ? check_committed(step, written.root) : Status()));
+  CKPT_TRY(agree(ranks, store_ ? check_committed(step, written.root) : Status()));
   return written;
 }
 
@@ -152,10 +108,10 @@ Status RunFolder::check_committed(std::uint64_t step, const Digest& root) {
 // The step is safe by now, so a failure here only leaves more files than were asked for. A score that a power cut could
 // take back must not cost the step that was the best before it.
 void RunFolder::prune() {
-  if (!log_) return;
+  if (!has_resumed_) return;
   const std::vector<std::uint64_t> surplus = index_.surplus();
-  Status pruned = !surplus.empty() && retention_.keep_best != 0 ? log_->sync() : Status();
-  if (pruned) pruned = index_.remove(surplus);
+  Status pruned = !surplus.empty() && retention_.keep_best != 0 ? store_->sync_log() : Status();
+  if (pruned) pruned = index_.remove(surplus, std::bind_front(&StepStore::remove, store_.get()));
   if (!pruned) {
     record({"prune_failed", newest_.value_or(0), "Old steps could not be removed: " + describe(pruned.error()),
             pruned.error().code});

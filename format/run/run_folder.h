@@ -1,4 +1,4 @@
-// The one writer of a run folder (specs/run.md). Whenever it is cut off, by a kill or by a power cut:
+// The one writer of a run, in a folder or a bucket (specs/run.md). Whenever it is cut off, by a kill or by a power cut:
 //   - a marker is never durable before its data, nor a step before its lines of the log;
 //   - a step whose commit() returned, or a newer one, is what the next resume finds;
 //   - a committed step is never rewritten, and nothing but pruning deletes one.
@@ -13,8 +13,8 @@
 
 #include "format/run/commit.h"
 #include "format/run/event.h"
-#include "format/run/line_log.h"
 #include "format/run/step_index.h"
+#include "format/run/step_store.h"
 #include "format/run/survey.h"
 
 namespace ckpt {
@@ -28,13 +28,20 @@ struct RunOptions {
 
 class RunFolder {
  public:
-  // Makes the folder if need be, takes its lock, and tries what a save will need of the file system.
+  // As StepStore::open.
   [[nodiscard]] static Result<std::unique_ptr<RunFolder>> open(FileSystem& outside, Path folder, RunOptions options);
 
   // For a rank other than the leader, which has opened the folder. It takes part in surveys and commits, and its
   // other calls do nothing.
   [[nodiscard]] static std::unique_ptr<RunFolder> follow(FileSystem& outside, Path folder, HealthCheck check);
 
+  RunFolder(const RunFolder&) = delete;
+  ~RunFolder() {
+    if (store_) store_->flush_events();
+  }
+
+  // The leader's, or else null.
+  [[nodiscard]] StepStore* store() const { return store_.get(); }
   [[nodiscard]] const Path& path() const { return folder_; }
   // For the paths that start with path().
   [[nodiscard]] FileSystem& files() const { return fs_; }
@@ -64,48 +71,42 @@ class RunFolder {
   // Again, for the scores that were logged after the last commit. Not during one.
   void prune();
   // Moves the steps after `step`, which must be usable, and their lines of the log into a new folder under aside/.
-  // Returns that folder, or nothing if there was nothing to move. It needs no resume() before, but one after.
+  // Returns that folder, or nothing if there was nothing to move. In a bucket they are only unlisted, and it is the
+  // run's. It needs no resume() before, but one after.
   [[nodiscard]] Result<std::optional<Path>> rollback(std::uint64_t step, const Work& work);
 
  private:
-  RunFolder(FileSystem& outside, std::shared_ptr<FileSystem> pinned, Path folder, RunOptions options,
-            std::unique_ptr<Lock> lock)
-      : pinned_(std::move(pinned)),
-        fs_(pinned_ ? *pinned_ : outside),
+  RunFolder(std::shared_ptr<FileSystem> files, Path folder, RunOptions options, std::unique_ptr<StepStore> store)
+      : files_(std::move(files)),
+        store_(std::move(store)),
+        fs_(store_ ? store_->files() : *files_),
         folder_(std::move(folder)),
         options_(std::move(options)),
-        lock_(std::move(lock)),
         index_(fs_, folder_) {}
 
-  Status begin_recovery();
-  Status open_events();
   Result<std::optional<Path>> go_back(Listing& listing, std::uint64_t step);
   Status settle_steps(const Listing& listing, const OpenStep& chosen, const Work& work);
   Result<bool> adopt(const StepNames& names, const Work& work);
   Status mark(const OpenStep& step, bool healthy);
-  Status begin_commit(const Retry& retry);
-  Status end_commit(const Catalog& catalog, const Retry& retry, Written& written);
+  Result<std::string> begin_commit(std::uint64_t step, const Retry& retry);
+  Status end_commit(const Catalog& catalog, const std::string& name, const Retry& retry, Written& written);
   void weigh_buffers(const Catalog& catalog, std::uint64_t step, Written& written);
-  Status withdraw_stray_marker();
   Result<Written> confirm_same(const Shard& shard, std::uint64_t step, const Work& work, Ranks& ranks);
   Status check_committed(std::uint64_t step, const Digest& root);
   Retry retry_policy(std::uint64_t step);
   void tell_of_scores(bool removes);
 
-  std::shared_ptr<FileSystem> pinned_;
+  std::shared_ptr<FileSystem> files_;  // of another rank than the leader
+  std::unique_ptr<StepStore> store_;
   FileSystem& fs_;
   Path folder_;
   RunOptions options_;
-  std::unique_ptr<Lock> lock_;  // the leader's
   StepIndex index_;
-  std::unique_ptr<LineLog> log_;  // null until resume()
-  std::unique_ptr<LineLog> events_;
+  bool has_resumed_ = false;
   std::optional<std::uint64_t> newest_;
   Retention retention_;
   std::optional<std::uint64_t> best_;  // as it was last told
   bool told_of_no_score_ = false;
-  std::optional<Path> stray_marker_;  // of a commit that failed; it may still be on the disk
-  bool just_opened_ = true;
 };
 
 }  // namespace ckpt

@@ -83,8 +83,9 @@ Status check_covered(const Catalog& catalog, std::size_t field, const std::vecto
 // Finds the owners of one field's pieces, and rounds for the parts that must travel, which it counts from 0.
 class FieldPlanner {
  public:
-  FieldPlanner(const Catalog& catalog, std::size_t field, const std::vector<Holding>& holdings, Letters& letters)
-      : catalog_(catalog), field_(field), holdings_(holdings), letters_(letters) {}
+  FieldPlanner(const Catalog& catalog, std::size_t field, const std::vector<Holding>& holdings,
+               std::span<const Stripe> stripes, Letters& letters)
+      : catalog_(catalog), field_(field), holdings_(holdings), stripes_(stripes), letters_(letters) {}
 
   // Returns how much of the rounds the field takes up, in bytes.
   std::uint64_t plan() {
@@ -135,7 +136,7 @@ class FieldPlanner {
 
   void plan_piece(std::uint64_t piece, const std::vector<Cut>& cuts) {
     const auto [chosen, replica] = choose_owner(piece, cuts);
-    const unsigned owner = chosen->holders[replica].rank;
+    const unsigned owner = stripes_.empty() ? chosen->holders[replica].rank : stripe_of(stripes_, piece).owner;
     std::vector<Schedule::Part> parts;
     std::map<unsigned, std::uint64_t> traffic;
     for (const auto& [holding, range] : cuts) {
@@ -150,7 +151,7 @@ class FieldPlanner {
         traffic[rank] += range.count * dtype_width(catalog_.field(field_).dtype);
       }
     }
-    const std::uint64_t round = first_round_with_room(traffic);
+    const std::uint64_t round = stripes_.empty() ? first_round_with_room(traffic) : stripe_of(stripes_, piece).round;
     for (std::size_t index = 0; index < parts.size(); ++index) {
       parts[index].round = round;
       tell(parts[index].sender, parts[index], cuts[index].holding->box);
@@ -182,6 +183,7 @@ class FieldPlanner {
   const Catalog& catalog_;
   std::size_t field_;
   const std::vector<Holding>& holdings_;
+  std::span<const Stripe> stripes_;
   Letters& letters_;
   std::unordered_map<unsigned, Load> loads_;
   std::uint64_t length_ = 0;
@@ -203,12 +205,12 @@ Result<Letters> letters_to_planners(const Ranks& ranks, const Catalog& catalog, 
 }
 
 Result<Letters> plan_fields(const Ranks& ranks, const Catalog& catalog, std::string_view heard,
-                            std::span<double> lengths) {
+                            std::span<const Stripe> stripes, std::span<double> lengths) {
   std::map<std::size_t, std::vector<Holding>> holdings = holdings_by_field(heard);
   Letters letters;
   for (std::size_t field = ranks.rank(); field < lengths.size(); field += ranks.size()) {
     CKPT_TRY(check_covered(catalog, field, holdings[field]));
-    lengths[field] = static_cast<double>(FieldPlanner(catalog, field, holdings[field], letters).plan());
+    lengths[field] = static_cast<double>(FieldPlanner(catalog, field, holdings[field], stripes, letters).plan());
   }
   return letters;
 }
@@ -232,35 +234,36 @@ void take_notices(Schedule& schedule, unsigned me, std::string_view rest, std::s
   std::ranges::sort(schedule.replicas, {}, &Schedule::Replica::box);
 }
 
-Result<std::uint64_t> most_of_any_rank(Ranks& ranks, std::uint64_t mine) {
-  const auto number = [](std::string_view text) { return unpack<std::uint64_t>(text); };
-  const auto larger = [&](const std::string& a, const std::string& b) { return number(a) < number(b) ? b : a; };
-  std::string message;
-  pack(message, mine);
-  return all_reduce(ranks, message, larger).map(number);
-}
-
 }  // namespace
 
-Result<Schedule> make_schedule(Ranks& ranks, const Catalog& catalog, std::vector<Held> boxes) {
+Result<Schedule> make_schedule(Ranks& ranks, const Catalog& catalog, std::vector<Held> boxes,
+                               std::uint64_t stripe_bytes) {
   const Letters described = CKPT_TRY(agree(ranks, letters_to_planners(ranks, catalog, boxes)));
+  std::vector<Stripe> stripes;
+  if (stripe_bytes != 0) {
+    std::vector<const Box*> filled;
+    for (const Held& box : boxes) {
+      if (Size::product(box.size).saturated() != 0) filled.push_back(&box);
+    }
+    stripes = CKPT_TRY(plan_stripes(ranks, catalog, filled, stripe_bytes));
+  }
   const std::string heard = CKPT_TRY(all_to_all(ranks, described));
   std::vector<double> lengths(catalog.layout().fields().size());
-  Result<Letters> planned = plan_fields(ranks, catalog, heard, lengths);
+  Result<Letters> planned = plan_fields(ranks, catalog, heard, stripes, lengths);
   if (!planned) planned.error().rank = 0;  // it is no fault of the planner's
   const Letters notices = CKPT_TRY(agree(ranks, std::move(planned)));
   CKPT_TRY(all_reduce(ranks, lengths));
   std::vector<double> starts(lengths.size() + 1);
   std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
 
-  Schedule schedule{.boxes = std::move(boxes)};
+  Schedule schedule{.boxes = std::move(boxes), .stripes = std::move(stripes)};
   take_notices(schedule, ranks.rank(), CKPT_TRY(all_to_all(ranks, notices)), starts);
   schedule.rounds = units_in(static_cast<std::uint64_t>(starts.back()), kRoundBytes);
-  std::uint64_t bytes = 0;
+  for (const Stripe& stripe : schedule.stripes) schedule.rounds = std::max(schedule.rounds, stripe.round + 1);
   for (const Schedule::Incoming& part : schedule.incoming) {
-    bytes += part.range.count * dtype_width(catalog.field(part.shape.field).dtype);
+    schedule.most_bytes += part.range.count * dtype_width(catalog.field(part.shape.field).dtype);
   }
-  schedule.most_bytes = CKPT_TRY(most_of_any_rank(ranks, bytes));
+  CKPT_TRY(all_reduce_max(ranks, {&schedule.most_bytes, 1}));
   return schedule;
 }
 

@@ -6,8 +6,7 @@
 
 #include <vector>
 
-#include "format/run/ranks.h"
-#include "format/view/boxes.h"
+#include "format/run/stripes.h"
 
 namespace ckpt {
 
@@ -24,7 +23,8 @@ struct Held : Box {
   bool operator==(const Held&) const = default;
 };
 
-// What a rank sends and receives in one round is less than twice this, unless boxes overlap.
+// What a rank sends and receives in one round is less than twice this, unless boxes overlap. For an upload it is a
+// stripe.
 inline constexpr std::uint64_t kRoundBytes = 8 << 20;
 
 // One rank's part in a save.
@@ -52,6 +52,7 @@ struct Schedule {
   std::vector<Part> given;         // what this rank reads from its memory, by piece and box
   std::vector<Incoming> incoming;  // by piece, sender and box
   std::vector<Replica> replicas;
+  std::vector<Stripe> stripes;   // for an upload; then every piece has its round
   std::uint64_t rounds = 0;      // of all ranks
   std::uint64_t most_bytes = 0;  // that any one rank writes
 };
@@ -62,7 +63,8 @@ struct Schedule {
 [[nodiscard]] inline unsigned planner_of(std::size_t field, const Ranks& ranks) { return field % ranks.size(); }
 
 // Collective. A piece's owner holds most of it, or nearly so; replicas share the writing. Every element must be in some
-// box: a hole is MissingShard.
-[[nodiscard]] Result<Schedule> make_schedule(Ranks& ranks, const Catalog& catalog, std::vector<Held> boxes);
+// box: a hole is MissingShard. With `stripe_bytes` it is for an upload, whose parts have at least that size.
+[[nodiscard]] Result<Schedule> make_schedule(Ranks& ranks, const Catalog& catalog, std::vector<Held> boxes,
+                                             std::uint64_t stripe_bytes);
 
 }  // namespace ckpt

@@ -74,16 +74,18 @@ Shard Shard::through(Read read_part) const {
 }
 
 Result<Shard> Sharding::shard(Ranks& ranks, std::shared_ptr<const Catalog> catalog, std::vector<Held> boxes,
-                              Shard::ReadBox read) {
+                              Shard::ReadBox read, std::uint64_t stripe_bytes) {
   const std::string mine = digest_text(digest_of(bytes_of(encode_manifest(catalog->manifest()))));
   const bool same = CKPT_TRY(broadcast(ranks, mine)) == mine;
   CKPT_TRY(agree(ranks, same ? Status() : fail(Code::ReplicaMismatch, "the manifest is not that of rank 0.")));
   std::string fields = describe_fields(*catalog);
+  pack(fields, stripe_bytes);
   const bool holds = schedule_ && fields == fields_ && boxes == schedule_->boxes;
   const auto either = [](const std::string& a, const std::string& b) { return std::max(a, b); };
   if (!CKPT_TRY(all_reduce(ranks, holds ? "" : "changed", either)).empty()) {
     schedule_.reset();
-    schedule_ = std::make_shared<const Schedule>(CKPT_TRY(make_schedule(ranks, *catalog, std::move(boxes))));
+    schedule_ =
+        std::make_shared<const Schedule>(CKPT_TRY(make_schedule(ranks, *catalog, std::move(boxes), stripe_bytes)));
     fields_ = std::move(fields);
   }
   return Shard(std::move(catalog), schedule_, std::move(read));

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "format/io/object_store.h"
 #include "format/run/schedule.h"
 
 namespace ckpt {
@@ -50,15 +51,18 @@ class Shard {
   Read read_part_;
 };
 
+// For a shard that is to be saved there.
+[[nodiscard]] inline std::uint64_t stripe_bytes_for(const Path& path) { return is_url(path) ? kUsualPartBytes : 0; }
+
 // Makes this rank's shards. It keeps its schedule for as long as no rank's boxes change.
 class Sharding {
  public:
-  // Collective. Every rank's catalog must have the same manifest.
+  // Collective. Every rank's catalog must have the same manifest. A shard that is to be uploaded needs `stripe_bytes`.
   [[nodiscard]] Result<Shard> shard(Ranks& ranks, std::shared_ptr<const Catalog> catalog, std::vector<Held> boxes,
-                                    Shard::ReadBox read);
+                                    Shard::ReadBox read, std::uint64_t stripe_bytes = 0);
 
  private:
-  std::string fields_;  // the dtypes and shapes that the schedule is for
+  std::string fields_;  // the dtypes, shapes and stripes that the schedule is for
   std::shared_ptr<const Schedule> schedule_;
 };
 

@@ -52,12 +52,21 @@ std::vector<StepRecord> StepIndex::records() const {
   return records_;
 }
 
-void StepIndex::add(std::uint64_t step, bool healthy) {
-  names_.push_back({step, {marker_name(step)}, {step_file_name(step)}});
+void StepIndex::add(const StepNames& names, bool healthy) {
+  const std::uint64_t step = names.step;
+  const auto place = static_cast<std::ptrdiff_t>(place_of(step));
+  names_.insert(names_.begin() + place, names);
   const std::lock_guard lock(mutex_);
-  records_.push_back({step, healthy ? StepState::healthy : StepState::unhealthy});
-  if (scores_ahead_.contains(step)) records_.back().score = scores_ahead_[step];
+  const auto record =
+      records_.insert(records_.begin() + place, {step, healthy ? StepState::healthy : StepState::unhealthy});
+  if (scores_ahead_.contains(step)) record->score = scores_ahead_[step];
   scores_ahead_.erase(scores_ahead_.begin(), scores_ahead_.upper_bound(step));
+}
+
+void StepIndex::set_score(std::uint64_t step, std::optional<double> score) {
+  const std::lock_guard lock(mutex_);
+  const std::size_t place = place_of(step);
+  if (place < records_.size() && records_[place].step == step) records_[place].score = score;
 }
 
 void StepIndex::mark_lost(std::uint64_t step) {
@@ -103,7 +112,7 @@ bool StepIndex::would_be_best(std::uint64_t step) const {
 Result<bool> StepIndex::has_its_size(const StepNames& names) const {
   const Marker marker = CKPT_TRY(read_marker(fs_, folder_, names));
   const Path path = folder_ / marker.file;
-  if (CKPT_TRY(fs_.entry(path)) != Entry::file) return false;
+  if (!names.listed && CKPT_TRY(fs_.entry(path)) != Entry::file) return false;
   return CKPT_TRY(fs_.open(path, Access::read).and_then(&File::size)) == marker.file_bytes;
 }
 
@@ -156,7 +165,9 @@ std::vector<std::uint64_t> StepIndex::surplus() {
   for (std::size_t place = 0; place < reasons.size(); ++place) {
     const StepNames& names = names_[place];
     if (reasons[place].any()) continue;
-    if (fs_.entry(folder_ / names.markers.front()) == Entry::none) {
+    if (names.listed) {
+      steps.push_back(names.step);
+    } else if (fs_.entry(folder_ / names.markers.front()) == Entry::none) {
       gone.push_back(names.step);
     } else if (is_ours_to_delete(names) && !fs_.is_locked(folder_ / step_file_name(names.step))) {
       steps.push_back(names.step);
@@ -166,27 +177,13 @@ std::vector<std::uint64_t> StepIndex::surplus() {
   return steps;
 }
 
-// The markers go first: a crash in between leaves spare data, never a marker without its data. A reader locks a file
-// and then looks for its marker, so either it sees that the marker is gone, or its lock is seen here.
-Status StepIndex::remove(const std::vector<std::uint64_t>& steps) {
+Status StepIndex::remove(const std::vector<std::uint64_t>& steps, const Remove& by) {
   if (steps.empty()) return {};
-  std::vector<std::uint64_t> unmarked;
-  const auto unmark = [&](std::uint64_t step) -> Status {
-    const Marker marker = CKPT_TRY(read_marker(fs_, folder_, names_[place_of(step)]));
-    CKPT_TRY(fs_.remove(folder_ / marker_name(step)));
-    if (fs_.is_locked(folder_ / marker.file))
-      return publish_text(fs_, folder_ / marker_name(step), encode_marker(marker));
-    unmarked.push_back(step);
-    return {};
-  };
-  Status done;
-  for (auto step = steps.begin(); done && step != steps.end(); ++step) done = unmark(*step);
-  forget(unmarked);
-  CKPT_TRY(fs_.sync_folder(folder_));
-  for (const std::uint64_t step : unmarked) {
-    Status removed = fs_.remove(folder_ / step_file_name(step));
-    if (!removed && removed.error().code != Code::NotFound) done = std::move(removed);
-  }
+  std::vector<StepNames> leaving(steps.size());
+  std::ranges::transform(steps, leaving.begin(), [&](std::uint64_t step) { return names_[place_of(step)]; });
+  std::vector<std::uint64_t> removed;
+  Status done = by(leaving, removed);
+  forget(removed);
   return done;
 }
 

@@ -24,8 +24,11 @@ class StepIndex {
   // In the same order.
   [[nodiscard]] std::vector<StepRecord> records() const;
 
-  // A step that is newer than all, and has just got its marker.
-  void add(std::uint64_t step, bool healthy);
+  // A step that has just got its marker.
+  void add(const StepNames& names, bool healthy);
+  void set_score(std::uint64_t step, std::optional<double> score);
+  // Steps that are gone, in order.
+  void forget(const std::vector<std::uint64_t>& steps);
   // A step that is known to be damaged counts for no rule.
   void mark_lost(std::uint64_t step);
   // Of the log. A later score of a step replaces an earlier one.
@@ -39,8 +42,9 @@ class StepIndex {
   [[nodiscard]] std::vector<StepRecord> confirmed_records();
   // The steps that no rule keeps, and that are the run's own and not in use by a reader.
   [[nodiscard]] std::vector<std::uint64_t> surplus();
-  // The caller holds the lock, and the newest marker and the scores are durable.
-  [[nodiscard]] Status remove(const std::vector<std::uint64_t>& steps);
+  // The newest marker and the scores must be durable.
+  using Remove = std::function<Status(std::span<const StepNames>, std::vector<std::uint64_t>& removed)>;
+  [[nodiscard]] Status remove(const std::vector<std::uint64_t>& steps, const Remove& by);
 
  private:
   void note_entry(std::uint64_t step, const Value& entry);
@@ -48,7 +52,6 @@ class StepIndex {
   [[nodiscard]] std::size_t place_of(std::uint64_t step) const;
   [[nodiscard]] Result<bool> has_its_size(const StepNames& names) const;
   [[nodiscard]] bool is_ours_to_delete(const StepNames& names) const;
-  void forget(const std::vector<std::uint64_t>& steps);
 
   FileSystem& fs_;
   Path folder_;

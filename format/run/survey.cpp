@@ -170,6 +170,7 @@ Result<Survey> survey_wanted(FileSystem& fs, const Path& folder, const Wanted& w
 }
 
 Result<std::unique_ptr<Lock>> hold_step(FileSystem& fs, const Path& folder, const StepNames& names) {
+  if (is_url(folder) || names.listed) return nullptr;
   const Marker marker = CKPT_TRY(read_marker(fs, folder, names));
   std::unique_ptr<Lock> lock = CKPT_TRY(fs.lock_shared(folder / marker.file));
   CKPT_TRY(read_marker(fs, folder, names));

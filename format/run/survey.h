@@ -79,6 +79,7 @@ struct Wanted {
 [[nodiscard]] Failure no_such_step(const Path& folder, std::uint64_t step, const std::vector<std::uint64_t>& steps);
 
 // Keeps a committed step from being pruned for as long as the result lives. NotFound if it is too late for that.
+// A store has no such means, and gives null.
 [[nodiscard]] Result<std::unique_ptr<Lock>> hold_step(FileSystem& fs, const Path& folder, const StepNames& names);
 
 // For readers, beside a writer that may be pruning: the step that a resume would take, which the result always has.

@@ -132,8 +132,9 @@ Status read_boxes(const Source& source, std::span<const BoxTarget> targets, cons
     }
   }
   std::ranges::sort(wanted, {}, [](const Wanted& one) { return one.piece.index; });  // in the order of the file
-  std::vector<PieceBuffer> buffers(std::max(work.threads, 1U));
-  return parallel_for(wanted.size(), work, [&](std::uint64_t index, unsigned worker) -> Status {
+  const Work reading = for_reading(source, work);
+  std::vector<PieceBuffer> buffers(std::max(reading.threads, 1U));
+  return parallel_for(wanted.size(), reading, [&](std::uint64_t index, unsigned worker) -> Status {
     const Wanted& one = wanted[index];
     const Placement& placement = placements[one.target];
     const std::span<std::byte> out = targets[one.target].out.subspan(
@@ -160,9 +161,10 @@ Status verify_boxes(const Source& source, std::span<const Box> boxes, const Work
       first += range.count;
     }
   }
-  return for_each_piece(catalog, 0, catalog.piece_count(), work, [&](const Piece& piece, std::span<std::byte> buffer) {
-    return wanted[piece.index] ? source.read(piece, buffer) : Status();
-  });
+  return for_each_piece(catalog, 0, catalog.piece_count(), for_reading(source, work),
+                        [&](const Piece& piece, std::span<std::byte> buffer) {
+                          return wanted[piece.index] ? source.read(piece, buffer) : Status();
+                        });
 }
 
 }  // namespace ckpt

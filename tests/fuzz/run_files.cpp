@@ -1,4 +1,5 @@
-// The input as a marker, as the intent of a rollback, as a log, and as a name in a run folder.
+// The input as a marker, as the intent of a rollback, as a head, as a log, and as a name in a run folder.
+#include "format/run/head.h"
 #include "format/run/line_log.h"
 #include "format/run/listing.h"
 #include "tests/fuzz/target.h"
@@ -9,8 +10,14 @@ namespace ckpt::fuzz {
 constexpr std::uint64_t kStep = 40;
 
 std::vector<std::string> seeds() {
-  return {encode_marker({kStep, step_file_name(kStep), 4096, {}, true}), encode_intent({kStep, "rollback_0001"}),
-          "{\"step\":39,\"loss\":1.5}\n{\"step\":40,\"sample\":\"\\n\"}\n{\"step\":41}\n{\"st", marker_name(kStep),
+  RunHead head{"0123456789abcdef", 2, "writer"};
+  head.steps = head.aside = {{kStep, object_name(step_file_name(kStep), head, 1), 4096, {}, true, {3}}};
+  head.texts[kLogName] = {{{object_name("lines.txt", head, 2), 9}}, "{}\n"};
+  return {encode_run_head(head),
+          encode_marker({kStep, step_file_name(kStep), 4096, {}, true}),
+          encode_intent({kStep, "rollback_0001"}),
+          "{\"step\":39,\"loss\":1.5}\n{\"step\":40,\"sample\":\"\\n\"}\n{\"step\":41}\n{\"st",
+          marker_name(kStep),
           step_file_name(kStep) + ".0123456789abcdef.tmp"};
 }
 
@@ -23,6 +30,11 @@ void try_input(std::string_view input) {
   if (const Result<Intent> intent = decode_intent(input); accepted(intent)) {
     require(intent->folder.find_first_of("/.") == std::string::npos, "a rollback stays in aside/");
     require(decode_intent(encode_intent(*intent)) == *intent, "an intent can be written again");
+  }
+  if (const Result<RunHead> head = decode_run_head(input); accepted(head)) {
+    for (const std::string& name : head->names()) require(Path(name).filename() == name, "a head lists only its own");
+    require(decode_run_head(encode_run_head(*head)).map(&RunHead::names) == head->names(),
+            "a head can be written again");
   }
 
   testing::SimulatedFileSystem fs;

@@ -31,7 +31,7 @@ Value load_tensors(const Path& path, std::span<const Tensor> tensors, const OnWa
   const OpenOptions options{.check = check_health,
                             .on_skip = [&](const Skipped& step) { warn(on_warning, step.text()); }};
   const std::unique_ptr<Source> source =
-      or_throw((verifies_first ? open_verified : open_source)(posix_file_system(), path, options));
+      or_throw((verifies_first ? open_verified : open_source)(any_file_system(), path, options));
   const FieldSpans spans = or_throw(match_fields(*source, tensors, false));
   if (!verifies_first) or_throw(Examination{source->check_rest({})}.verdict());
   or_throw(fill(*source, spans, tensors));
@@ -55,7 +55,7 @@ Result<SavePolicy> policy_of(const RunSettings& settings) {
 std::optional<Error> save(const std::filesystem::path& path, std::span<const Tensor> tensors, const Value& metadata,
                           const SaveOptions& options) {
   const std::unique_ptr<Source> source = or_throw(source_of(tensors, std::nullopt, metadata));
-  return or_throw(save_checkpoint(posix_file_system(), path, *source, options.allow_unhealthy, {}));
+  return or_throw(save_checkpoint(any_file_system(), path, *source, options.allow_unhealthy, {}));
 }
 
 Value load(const std::filesystem::path& path, std::span<const Tensor> tensors, const OnWarning& on_warning) {
@@ -93,7 +93,8 @@ Run::Run(const std::filesystem::path& folder, const RunSettings& settings) {
     if (event.is_warning()) warn(settings.on_warning, event.message);
     if (settings.on_event) settings.on_event(parse_json(event.json(), kEventsName).value_or(Value()));
   };
-  std::unique_ptr<RunManager> run = or_throw(RunManager::open(posix_file_system(), folder, on_event));
+  std::unique_ptr<RunManager> run =
+      or_throw(RunManager::open(any_file_system(), folder, on_event, Ranks::alone(), settings.mirror));
   run->set_policy(policy);
   impl_ = std::make_unique<Impl>(std::move(run), settings.stop_on);
 }

@@ -74,6 +74,7 @@ struct RunSettings {
   OnWarning on_warning;
   // Given each line of events.jsonl as a map. It may be called on the thread that saves, and must not use the run.
   std::function<void(const Value& event)> on_event;
+  std::filesystem::path mirror;  // a second folder or s3:// prefix, which gets each step in the background
 };
 
 // A folder of steps that survives a kill or a power cut at any instant. It holds the folder's lock while it lives, and

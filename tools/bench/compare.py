@@ -14,6 +14,7 @@ import compute_rows
 import generate_rows
 import io_rows
 import rank_rows
+import s3_rows
 import sharded_rows
 from rows import Row, Settings
 
@@ -26,6 +27,7 @@ SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "io": io_rows.io_rows,
     "python": io_rows.python_rows,
     "sharded": sharded_rows.sharded_rows,
+    "s3": s3_rows.s3_rows,
     "kept": io_rows.kept_rows,
 }
 

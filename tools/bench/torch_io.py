@@ -22,6 +22,24 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def trained_gpt2() -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = Gpt2(argparse.Namespace(layers=12, heads=12, channels=768, context=1024, vocab=50257))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for weight in model.parameters():
+        weight.grad = torch.rand_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+def flat_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    tensors = {}
+    for name, weight in model.named_parameters():
+        tensors[name] = weight.detach()
+        tensors |= {f"{name}.{moment}": optimizer.state[weight][moment] for moment in ("exp_avg", "exp_avg_sq")}
+    return tensors
+
+
 def flat_jobs(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -30,10 +48,7 @@ def flat_jobs(
     read: Callable[[Path], dict[str, Tensor]],
 ) -> Jobs:
     """The quickest use of a library that knows no optimizers: one dict of tensors, copied into place."""
-    tensors = {}
-    for name, weight in model.named_parameters():
-        tensors[name] = weight.detach()
-        tensors |= {f"{name}.{moment}": optimizer.state[weight][moment] for moment in ("exp_avg", "exp_avg_sq")}
+    tensors = flat_tensors(model, optimizer)
 
     def save() -> None:
         write(tensors, path)
@@ -61,12 +76,7 @@ def main() -> None:
     parser.add_argument("library", choices=["ckpt", "safetensors", "torch.save"])
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    model = Gpt2(argparse.Namespace(layers=12, heads=12, channels=768, context=1024, vocab=50257))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for weight in model.parameters():
-        weight.grad = torch.rand_like(weight)
-    optimizer.step()
-    optimizer.zero_grad()
+    model, optimizer = trained_gpt2()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         save, load = jobs_of(args.library, model, optimizer, Path(folder, "state"))
         os.sync()

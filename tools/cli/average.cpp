@@ -78,7 +78,7 @@ class AverageCommand final : public Command {
 
  private:
   [[nodiscard]] Result<std::vector<std::unique_ptr<Source>>> open_inputs(const OpenOptions& options) const {
-    if (last_ != 0) return open_last_steps(posix_file_system(), paths_.front(), last_, options);
+    if (last_ != 0) return open_last_steps(any_file_system(), paths_.front(), last_, options);
     std::vector<std::unique_ptr<Source>> inputs;
     for (const std::string& path : paths_) inputs.push_back(CKPT_TRY(open_whole(path, options)));
     return inputs;

@@ -22,7 +22,7 @@ class CatCommand final : public Command {
 
   Result<int> run() override {
     const FieldKind kind = CKPT_TRY(field_kind());
-    const std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), path_, open_options()));
+    const std::unique_ptr<Source> source = CKPT_TRY(open_source(any_file_system(), path_, open_options()));
     const std::size_t field = CKPT_TRY(at(source->path(), source->catalog().find_field(name_, kind)));
     if (isatty(STDOUT_FILENO) != 0) {
       return fail(Code::BadUsage,

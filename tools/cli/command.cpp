@@ -93,9 +93,10 @@ void catch_signal(int number) {
 
 Work until_signal(unsigned threads) {
   for (const int number : {SIGINT, SIGTERM}) catch_signal(number);
-  return {threads,
-          [] { return signal_number != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }};
+  return {threads, check_signal};
 }
+
+Status check_signal() { return signal_number != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }
 
 int caught_signal() { return signal_number; }
 

@@ -58,11 +58,14 @@ class Command {
 void catch_signal(int number);
 // The first that came, or 0.
 [[nodiscard]] int caught_signal();
+// Fails with Cancelled once one has.
+[[nodiscard]] Status check_signal();
 
 [[nodiscard]] std::unique_ptr<Command> average_command();
 [[nodiscard]] std::unique_ptr<Command> bench_command();
 [[nodiscard]] std::unique_ptr<Command> cat_command();
 [[nodiscard]] std::unique_ptr<Command> convert_command();
+[[nodiscard]] std::unique_ptr<Command> copy_command();
 [[nodiscard]] std::unique_ptr<Command> diff_command();
 [[nodiscard]] std::unique_ptr<Command> edit_command();
 [[nodiscard]] std::unique_ptr<Command> eval_command();

@@ -19,7 +19,7 @@ class ConvertCommand final : public Command {
   Result<int> run() override {
     const Target target = CKPT_TRY(rewrite_.target());
     const OpenOptions options = CKPT_TRY(rewrite_.options());
-    const std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), rewrite_.source(), options));
+    const std::unique_ptr<Source> source = CKPT_TRY(open_source(any_file_system(), rewrite_.source(), options));
     if (const int stopped = CKPT_TRY(rewrite_.write(*source)); stopped != 0) return stopped;
     if (!rewrite_.selects()) remark_on_pairing(*source);
     if (rewrite_.selects_the_model()) remark_on_other_modules(*source);

@@ -11,10 +11,10 @@ namespace ckpt::cli {
 namespace {
 
 bool is_within(const Path& inner, const Path& outer) {
-  std::error_code ignored;
-  const Path real_inner = std::filesystem::canonical(inner, ignored);
-  const Path real_outer = std::filesystem::canonical(outer, ignored);
-  return !real_outer.empty() && std::ranges::mismatch(real_outer, real_inner).in1 == real_outer.end();
+  const Path real_inner = canonical_path(inner);
+  const Path real_outer = canonical_path(outer);
+  return std::ranges::mismatch(real_outer, real_inner).in1 == real_outer.end() &&
+         any_file_system().entry(inner).value_or(Entry::none) != Entry::none;
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ Result<Target> Rewrite::target() const {
 
 Result<OpenOptions> Rewrite::options() const {
   OpenOptions options = open_options(threads_);
-  if (!names_.empty()) options.param_names = CKPT_TRY(read_param_names(posix_file_system(), names_));
+  if (!names_.empty()) options.param_names = CKPT_TRY(read_param_names(any_file_system(), names_));
   return options;
 }
 
@@ -73,7 +73,7 @@ Status Rewrite::spare(const Path& input) const {
 }
 
 Result<int> Rewrite::write(const Source& source) {
-  FileSystem& fs = posix_file_system();
+  FileSystem& fs = any_file_system();
   if (how_.replace && fs.entry(destination_) == Entry::folder &&
       (is_within(source_, destination_) || is_within(".", destination_))) {
     return at(destination_, fail(Code::BadUsage, "replacing this folder would delete SRC or the working folder."));

@@ -123,7 +123,7 @@ class EvalCommand final : public Command {
     return say("accuracy {:.4f}: {} of {} questions", accuracy, with_commas(correct), with_commas(chosen.size()));
   }
 
-  FileSystem& fs_ = posix_file_system();
+  FileSystem& fs_ = any_file_system();
   std::string path_, questions_, tokenizer_;
   std::vector<std::string> val_;
   std::uint64_t batch_ = 0, seq_ = 0, batches_ = TrainFlags().val_batches;

@@ -57,7 +57,7 @@ class GenerateCommand final : public Command {
 
   Result<int> run() override {
     const OpenOptions options = open_options(threads_);
-    const StoredModel model = CKPT_TRY(StoredModel::open(posix_file_system(), path_, options));
+    const StoredModel model = CKPT_TRY(StoredModel::open(any_file_system(), path_, options));
     const Vocabulary vocabulary = CKPT_TRY(vocabulary_of(model, options));
     const Generation generation = CKPT_TRY(plan(vocabulary, model.config()));
     const std::uint64_t positions = (Size(generation.prompt.size()) + most_tokens_).saturated();
@@ -72,7 +72,7 @@ class GenerateCommand final : public Command {
     const std::uint64_t vocab = model.config().vocab;
     const TokenizerRequest request{&model.source(), vocab, tokenizer_, !prompt_.empty(),
                                    !prompt_.empty() || vocab <= kLargestByteVocab};
-    TokenizerChoice choice = CKPT_TRY(choose_tokenizer(posix_file_system(), request, options));
+    TokenizerChoice choice = CKPT_TRY(choose_tokenizer(any_file_system(), request, options));
     if (!choice.warning.empty()) {
       remark(choice.warning);
     } else if (!has_tokenizer(choice.files) && vocab != kByteVocab) {

@@ -153,7 +153,7 @@ class InspectCommand final : public Command {
   }
 
   Result<int> run() override {
-    const std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), path_, open_options()));
+    const std::unique_ptr<Source> source = CKPT_TRY(open_source(any_file_system(), path_, open_options()));
     if (json_) {
       print(summary_json(*source));
       return 0;

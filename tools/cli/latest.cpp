@@ -17,7 +17,7 @@ class LatestCommand final : public Command {
   std::vector<Argument> arguments() override { return {positional("RUN", folder_, "A run folder")}; }
 
   Result<int> run() override {
-    const std::unique_ptr<Source> step = CKPT_TRY(open_latest(posix_file_system(), folder_, open_options()));
+    const std::unique_ptr<Source> step = CKPT_TRY(open_latest(any_file_system(), folder_, open_options()));
     // A script needs the path's very bytes.
     print(isatty(STDOUT_FILENO) != 0 ? printable(step->path()) : step->path());
     return 0;

@@ -67,8 +67,8 @@ class LayoutCommand final : public Command {
     if (path_ != "-") {
       file.open(path_, std::ios::binary);
       // The file-system interface has the typed reason. A stream is used because the plan may come through a pipe.
-      if (!file || posix_file_system().entry(path_) == Entry::folder) {
-        CKPT_TRY(posix_file_system().open(path_, Access::read));
+      if (!file || any_file_system().entry(path_) == Entry::folder) {
+        CKPT_TRY(any_file_system().open(path_, Access::read));
       }
     }
     std::ios::sync_with_stdio(false);

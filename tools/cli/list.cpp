@@ -72,9 +72,10 @@ void print_steps(const Inventory& run) {
   if (!run.steps.empty()) print_table(rows, "rrll" + std::string(columns.size(), 'r') + "l");
   if (!run.steps.empty()) print("");
   print(say("Its writer {}. {}",
-            run.state == RunState::running ? "is running"
-            : run.state == RunState::gone  ? "is gone"
-                                           : "has " + std::string(state_name(run.state)),
+            run.state == RunState::running   ? "is running"
+            : run.state == RunState::unknown ? "is running, or was killed"
+            : run.state == RunState::gone    ? "is gone"
+                                             : "has " + std::string(state_name(run.state)),
             run.resume ? say("A resume would take step {}.", *run.resume) : "There is no step to resume from."));
   if (run.freeable_bytes != 0) print(say("`ckpt prune` would free {}.", human_bytes(run.freeable_bytes)));
   if (run.last_failure) print("Last failure: " + failure_text(run, std::string::npos));
@@ -105,7 +106,7 @@ class ListCommand final : public Command {
   }
 
   Result<int> run() override {
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     const std::vector<Path> folders = CKPT_TRY(find_runs(fs, path_));
     const bool alone = folders.front() == path_;
     Rows rows{{"run", "step", "age", "writer", "to free", "last failure"}};

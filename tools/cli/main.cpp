@@ -3,6 +3,7 @@
 #include <map>
 #include <new>
 
+#include "format/io/progress.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 
@@ -10,6 +11,7 @@ namespace ckpt::cli {
 namespace {
 
 constexpr const char* kFooter = R"(A PATH is a checkpoint or a run folder, which means its newest usable step.
+Either may be in a bucket, as s3://BUCKET/KEY.
 Exit codes: 0 fine; 1 rejected, unhealthy or different; 2 wrong usage; 3 the system failed.
 
 Examples:
@@ -66,7 +68,7 @@ Result<int> dispatch(int argc, char** argv) {
            train_command,  generate_command, eval_command,    tokenize_command, inspect_command, validate_command,
            cat_command,    convert_command,  average_command, diff_command,     stats_command,   edit_command,
            repair_command, report_command,   why_command,     list_command,     latest_command,  rollback_command,
-           prune_command,  layout_command,   bench_command,
+           prune_command,  copy_command,     layout_command,  bench_command,
        }) {
     entries.push_back(add_command(app, make()));
   }
@@ -91,6 +93,8 @@ Result<int> dispatch(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then an error like any full disk
+  ckpt::show_progress(ckpt::cli::remark);
+  const ckpt::Interruptible by_signal(ckpt::cli::check_signal);
   ckpt::Result<int> outcome;
   try {
     outcome = ckpt::cli::dispatch(argc, argv);

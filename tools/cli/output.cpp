@@ -75,7 +75,7 @@ std::string brief(const Value& value) {
 }
 
 Result<std::unique_ptr<Source>> open_whole(const Path& path, const OpenOptions& options) {
-  std::unique_ptr<Source> source = CKPT_TRY(open_source(posix_file_system(), path, options));
+  std::unique_ptr<Source> source = CKPT_TRY(open_source(any_file_system(), path, options));
   CKPT_TRY(source->check_index());
   for (Error& problem : source->check_rest(options.work)) return Failure(std::move(problem));
   return source;

@@ -1,5 +1,5 @@
 #include "format/base/json.h"
-#include "format/io/files.h"
+#include "format/run/head.h"
 #include "format/run/leftovers.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
@@ -16,12 +16,9 @@ std::vector<std::string> texts_of(const std::vector<Path>& paths) { return {path
 
 // Where the markers have none, the trainer's flags tell it.
 Retention trainers_policy(FileSystem& fs, const Path& folder) {
-  constexpr std::uint64_t kMostBytes = 64 << 20;
   TrainFlags flags;
-  std::ignore =
-      read_whole(fs, folder / kFlagsName, kMostBytes).and_then(decode_flags).and_then([&](const FlagValues& values) {
-        return apply_flags(values, flags);
-      });
+  std::ignore = decode_flags(read_text(fs, folder / kFlagsName).value_or(std::nullopt).value_or("{}"))
+                    .and_then([&](const FlagValues& values) { return apply_flags(values, flags); });
   return retention_of(flags);
 }
 
@@ -50,7 +47,7 @@ class PruneCommand final : public Command {
     if (!best_mode_.empty() && best_mode_ != "min" && best_mode_ != "max") {
       return fail(Code::BadUsage, "--best-mode needs min or max, not \"{}\".", best_mode_);
     }
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     int exit_code = 0;
     for (const Path& folder : CKPT_TRY(find_runs(fs, path_))) {
       const auto policy = [&](const Retention& own) {

@@ -28,7 +28,7 @@ class RepairCommand final : public Command {
     for (const std::string& copy : copies_) CKPT_TRY(rewrite_.spare(copy));
     const OpenOptions options = CKPT_TRY(rewrite_.options());
     const edit::Repair repair =
-        CKPT_TRY(edit::plan_repair(posix_file_system(), rewrite_.source(), copies_, reset_, options));
+        CKPT_TRY(edit::plan_repair(any_file_system(), rewrite_.source(), copies_, reset_, options));
     if (const int stopped = CKPT_TRY(rewrite_.write(*repair.result)); stopped != 0) return stopped;
     if (!repair.reset.empty()) remark_on_pairing(*repair.result);
     if (json_) {

@@ -23,7 +23,7 @@ class ReportCommand final : public Command {
   }
 
   Result<int> run() override {
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     CKPT_TRY(check_output(fs));
     CKPT_TRY(prepare_destination(fs, output_));
     const report::Findings findings = CKPT_TRY(report::gather(fs, path_, open_options(threads_)));

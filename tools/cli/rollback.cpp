@@ -21,14 +21,16 @@ class RollbackCommand final : public Command {
   Result<int> run() override {
     const std::optional<std::uint64_t> step = parse_count(step_);
     if (!step) return fail(Code::BadUsage, "STEP must be a number, not \"{}\".", step_);
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     if (CKPT_TRY(list_run(fs, folder_)).steps.empty()) {
       return at(folder_, fail(Code::NoUsableStep, "the folder has no steps to go back to."));
     }
     const std::unique_ptr<RunFolder> run = CKPT_TRY(RunFolder::open(fs, folder_, {.check = check_health}));
     const std::optional<Path> aside = CKPT_TRY(run->rollback(*step, {}));
-    print(aside ? say("The run is back at step {}. The later steps are in {}.", *step, aside->native())
-                : say("Step {} is the newest already: nothing was moved.", *step));
+    print(aside == folder_
+              ? say("The run is back at step {}. The later steps keep their keys until `ckpt prune`.", *step)
+          : aside ? say("The run is back at step {}. The later steps are in {}.", *step, aside->native())
+                  : say("Step {} is the newest already: nothing was moved.", *step));
     return 0;
   }
 

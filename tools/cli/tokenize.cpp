@@ -27,7 +27,7 @@ class TokenizeCommand final : public Command {
 
   Result<int> run() override {
     CKPT_TRY(check_flags());
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     const Dataset text = CKPT_TRY(open_dataset(fs, patterns_));
     const TokenizerChoice choice =
         CKPT_TRY(choose_tokenizer(fs, {.named = tokenizer_, .reads_text = true}, open_options(threads_)));
@@ -46,8 +46,8 @@ class TokenizeCommand final : public Command {
   [[nodiscard]] Status check_flags() const {
     if (out_.empty() || tokenizer_.empty()) return fail(Code::BadUsage, "--out and --tokenizer need a path.");
     if (val_.empty() && val_tokens_ != 0) return fail(Code::BadUsage, "--val-tokens needs --val, the shard for them.");
-    const auto place = [](const Path& path) { return std::filesystem::weakly_canonical("." / path); };
-    if (!val_.empty() && place(val_) == place(out_)) return fail(Code::BadUsage, "--val and --out are the same file.");
+    if (!val_.empty() && canonical_path(val_) == canonical_path(out_))
+      return fail(Code::BadUsage, "--val and --out are the same file.");
     return {};
   }
 

@@ -33,12 +33,12 @@ bool takes_many(const Flag& flag) {
 
 // What the command line has given stays.
 Status add_config(const std::string& path, TrainRequest& request) {
-  const std::string text = CKPT_TRY(read_whole(posix_file_system(), path, kMaxConfigBytes));
+  const std::string text = CKPT_TRY(read_whole(any_file_system(), path, kMaxConfigBytes));
   FlagValues values;
   std::set<std::string> seen;
   for (const ConfigEntry& entry : CKPT_TRY(parse_config(text))) {
     const Flag* const flag = find_flag(entry.name);
-    if (flag == nullptr && entry.name != "out") {
+    if (flag == nullptr && entry.name != "out" && entry.name != "mirror") {
       return fail(Code::BadUsage, "\"{}\" is not a flag that a file can give. See `ckpt train --help`.", entry.name);
     }
     if ((flag == nullptr || !takes_many(*flag)) && (!seen.insert(entry.name).second || entry.values.size() > 1)) {
@@ -46,7 +46,8 @@ Status add_config(const std::string& path, TrainRequest& request) {
     }
     for (const std::string& value : entry.values) {
       if (value.empty()) return fail(Code::BadUsage, "--{} has no value.", entry.name);
-      if (flag == nullptr && request.out.empty()) request.out = value;
+      if (Path& place = entry.name == "out" ? request.out : request.mirror; flag == nullptr && place.empty())
+        place = value;
       if (flag != nullptr && *flag->group != '\0') CKPT_TRY(add_typed(values, *flag, value));
     }
   }
@@ -70,7 +71,9 @@ class TrainCommand final : public Command {
 
   std::vector<Argument> arguments() override {
     std::vector<Argument> list{
-        option("--out", "RUN", out_, "The run folder"),
+        option("--out", "RUN", out_, "The run folder, or s3://BUCKET/PREFIX"),
+        option("--mirror", "PATH", mirror_,
+               "A second such place, which gets each step in the background; give it at every start"),
         option("--config", "FILE", config_, "Further flags, as JSON or as lines of `name = value`"),
         flag("--allow-change", request_.allow_change, "Resume although the data, the batch or the recipe differ")};
     for (const Flag& each : all_flags()) {
@@ -101,6 +104,7 @@ class TrainCommand final : public Command {
  private:
   Status complete_request() {
     request_.out = out_;
+    request_.mirror = mirror_;
     if (!config_.empty()) CKPT_TRY(at(config_, add_config(config_, request_)));
     if (request_.out.empty())
       return fail(Code::BadUsage, "--out is needed: the run's folder. See `ckpt train --help`.");
@@ -111,10 +115,11 @@ class TrainCommand final : public Command {
     CKPT_TRY(agree(ranks, complete_request()));
     ProgressView view;
     Result<Training> prepared =
-        prepare_training(ranks, posix_file_system(), request_, [&](const Event& event) { view.event(event); });
+        prepare_training(ranks, any_file_system(), request_, [&](const Event& event) { view.event(event); });
     if (!prepared && prepared.error().code == Code::Cancelled)
       return 128 + (caught_signal() != 0 ? caught_signal() : SIGTERM);
     Training training = CKPT_TRY(std::move(prepared));
+    const Interruptible never({});  // from here on a signal asks for a save
     const std::uint64_t& step = training.progress.step;
     if (training.resumed && step >= training.flags.steps && !training.lacks_validation) {
       training.run->end(false);
@@ -125,6 +130,7 @@ class TrainCommand final : public Command {
     if (ranks.leads()) view.begin(training);
     const int signal = CKPT_TRY(train(training, ranks.leads() ? view : nobody, caught_signal));
     if (signal != 0) {
+      training.run->await_mirror();
       training.folder().record(
           {"stopped", step, say("Stopped by signal {} at step {}. The same command goes on.", signal, step)});
       return 128 + signal;
@@ -140,7 +146,7 @@ class TrainCommand final : public Command {
     return 0;
   }
 
-  std::string out_, config_;
+  std::string out_, mirror_, config_;
   TrainRequest request_;
 };
 

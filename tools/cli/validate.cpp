@@ -52,7 +52,7 @@ class ValidateCommand final : public Command {
       std::optional<std::uint64_t> usable;  // a run's reports come oldest first
       bool blocked = false;                 // by a newer step that cannot be read
       int worst = 0;
-      CKPT_TRY(validate_path(posix_file_system(), path, open_options(threads_), [&](Report report) {
+      CKPT_TRY(validate_path(any_file_system(), path, open_options(threads_), [&](Report report) {
         if (report.ok()) usable = report.step;
         blocked = !report.ok() && (blocked || report.exit_code() == static_cast<int>(Fault::system));
         // A resume does not mind warnings, so it is judged before they count.

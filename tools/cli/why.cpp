@@ -19,7 +19,7 @@ class WhyCommand final : public Command {
   }
 
   Result<int> run() override {
-    const why::History history = CKPT_TRY(why::read_history(posix_file_system(), path_, open_options(threads_)));
+    const why::History history = CKPT_TRY(why::read_history(any_file_system(), path_, open_options(threads_)));
     if (const Report& only = history.reports.front();
         history.reports.size() == 1 && only.path == path_ && only.format.empty() && history.loss.empty()) {
       return Failure(only.problems.front());

@@ -53,7 +53,7 @@ Status unpack_scheduler_file(Draft& draft) {
   const auto part = std::ranges::find_if(
       draft.parts, [](const Part& each) { return each.storage.attachment && each.storage.name == kSchedulerFile; });
   if (part == draft.parts.end()) return {};
-  foreign::Store store(posix_file_system());
+  foreign::Store store(any_file_system());
   const foreign::Window file = store.add_input(as_blob(part->views.data));
   Value tree = CKPT_TRY(foreign::load_torch(store, file)).tree;
   bool has_tensors = false;

@@ -1,5 +1,6 @@
 #include "trainer/data/dataset.h"
 
+#include <fnmatch.h>
 #include <glob.h>
 
 #include <algorithm>
@@ -15,12 +16,27 @@
 namespace ckpt {
 namespace {
 
-Result<std::vector<Path>> expand(FileSystem& fs, const std::string& pattern) {
-  if (fs.entry(pattern).value_or(Entry::none) != Entry::none) return std::vector<Path>{pattern};
+std::vector<std::string> matching_files(const std::string& pattern) {
   glob_t matches{};
   const int outcome = glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
   std::vector<std::string> names(matches.gl_pathv, matches.gl_pathv + (outcome == 0 ? matches.gl_pathc : 0));
   globfree(&matches);
+  return names;
+}
+
+// Only what follows the last slash is a pattern.
+Result<std::vector<std::string>> matching_keys(FileSystem& fs, const Path& pattern) {
+  std::vector<std::string> keys;
+  for (const std::string& name : CKPT_TRY(fs.list(folder_of(pattern)))) {
+    if (fnmatch(pattern.filename().c_str(), name.c_str(), FNM_PERIOD) == 0) keys.push_back(folder_of(pattern) / name);
+  }
+  return keys;
+}
+
+Result<std::vector<Path>> expand(FileSystem& fs, const std::string& pattern) {
+  const Entry entry = is_url(pattern) ? CKPT_TRY(fs.entry(pattern)) : fs.entry(pattern).value_or(Entry::none);
+  if (entry != Entry::none) return std::vector<Path>{pattern};
+  std::vector<std::string> names = is_url(pattern) ? CKPT_TRY(matching_keys(fs, pattern)) : matching_files(pattern);
   if (names.empty()) return fail(Code::NotFound, "no file matches {}", pattern);
   std::ranges::sort(names);
   return std::vector<Path>(names.begin(), names.end());
@@ -91,7 +107,8 @@ bool looks_like_utf16(std::string_view start) {
 
 std::string absolute_pattern(const std::string& pattern) {
   std::error_code ignored;
-  if (pattern.starts_with('/') || std::filesystem::exists(pattern, ignored)) return std::filesystem::absolute(pattern);
+  if (pattern.starts_with('/') || is_url(pattern) || std::filesystem::exists(pattern, ignored))
+    return absolute_path(pattern);
   std::string folder;
   for (const char byte : std::filesystem::current_path().string()) {
     if (std::strchr("*?[\\", byte) != nullptr) folder += '\\';
@@ -126,7 +143,8 @@ Status read_tokens(File* file, const TokenShard& shard, std::uint64_t first, std
   if (shard.held) {
     std::ranges::copy(bytes_of(*shard.held).subspan(first * shard.width, packed.size()), packed.begin());
   } else {
-    CKPT_TRY(read_exact(*file, shard.start + first * shard.width, packed));
+    const Extent all{shard.start, shard.start + shard.tokens * shard.width};
+    CKPT_TRY(file->read_part(all, all.begin + first * shard.width, packed));
   }
   if (shard.width == 1) widen<std::uint8_t>(out);
   if (shard.width == 2) widen<std::uint16_t>(out);

@@ -170,7 +170,7 @@ Status add_typed(FlagValues& values, const Flag& flag, const std::string& text) 
     value.as<Value::List>()->emplace_back(kind == "GLOB" ? absolute_pattern(text) : text);
     return {};
   } else if (kind == "PATH" && !text.empty()) {
-    value = std::filesystem::absolute(text).string();
+    value = absolute_path(text).string();
   } else if ((kind == "N" || kind == "[N]" || kind == "WHEN") && parse_count(text)) {
     value = *parse_count(text);
   } else if (kind == "X" && parse_amount(text)) {

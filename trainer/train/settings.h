@@ -13,7 +13,7 @@
 namespace ckpt {
 
 struct TrainRequest {
-  Path out;
+  Path out, mirror;
   FlagValues given;
   bool allow_change = false;
   std::function<Status()> poll;  // may cancel the long reads before the first update

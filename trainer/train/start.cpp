@@ -18,7 +18,8 @@ Result<std::unique_ptr<Source>> open_start(FileSystem& fs, const TrainFlags& fla
   const Path path = start_path(flags);
   if (const std::optional<std::uint64_t> step = parse_stamp(flags.began_with).step) {
     for (const std::string& name : {step_file_name(*step), fmt::format("checkpoint-{}", *step)}) {
-      if (CKPT_TRY(fs.entry(path / name)) != Entry::none) return open_source(fs, path / name, options);
+      const Path file = resolve_step(fs, path / name);
+      if (CKPT_TRY(fs.entry(file)) != Entry::none) return open_source(fs, file, options);
     }
     if (CKPT_TRY(fs.entry(path / foreign::llmc_model_name(*step))) != Entry::none) {
       return open_source(fs, path / foreign::llmc_marker_name(*step), options);

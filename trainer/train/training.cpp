@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "format/run/head.h"
 #include "format/run/ownership.h"
 #include "format/run/shares.h"
 #include "trainer/kernels/isa.h"
@@ -13,9 +14,8 @@
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kMaxFlagsBytes = 64 << 20;
-
-// A folder that holds a run is locked before it is read. Any other is not touched until all else has succeeded.
+// A folder that holds a run, or may get one from a mirror, is locked before it is read. Any other is not touched until
+// all else has succeeded.
 Result<bool> holds_a_run(FileSystem& fs, const Path& folder) {
   if (CKPT_TRY(fs.entry(folder)) != Entry::folder) return false;
   CKPT_TRY(check_logs_are_ours(fs, folder));
@@ -27,8 +27,7 @@ Result<bool> holds_a_run(FileSystem& fs, const Path& folder) {
 }
 
 Result<std::string> read_run_json(const RunFolder& folder) {
-  if (CKPT_TRY(folder.files().entry(folder.path() / kFlagsName)) == Entry::none) return "{}";
-  return read_whole(folder.files(), folder.path() / kFlagsName, kMaxFlagsBytes);
+  return CKPT_TRY(read_text(folder.files(), folder.path() / kFlagsName)).value_or("{}");
 }
 
 // The text that the leader makes, or its failure, on every rank.
@@ -115,20 +114,25 @@ Result<Shard> Training::shard() {
   for (const Held& box : boxes) {
     memory.push_back(fields[box.field].subspan(box.origin[0] * dtype_width(catalog->field(box.field).dtype)));
   }
-  return sharding.shard(ranks(), catalog, boxes, [memory](std::size_t box, std::uint64_t start, auto out) {
-    std::ranges::copy(memory[box].subspan(start, out.size()), out.begin());
-    return Status();
-  });
+  return sharding.shard(
+      ranks(), catalog, boxes,
+      [memory](std::size_t box, std::uint64_t start, auto out) {
+        std::ranges::copy(memory[box].subspan(start, out.size()), out.begin());
+        return Status();
+      },
+      stripe_bytes_for(folder().path()));
 }
 
 Result<Training> prepare_training(Ranks& ranks, FileSystem& fs, const TrainRequest& request,
                                   const std::function<void(const Event&)>& on_event) {
-  const bool was_a_run =
-      CKPT_TRY(from_leader(ranks, [&] {
-        return holds_a_run(fs, request.out).map([](bool holds) { return std::string(holds ? "yes" : ""); });
-      })) == "yes";
+  const bool was_a_run = CKPT_TRY(from_leader(ranks, [&] {
+                           return holds_a_run(fs, request.out).map([&](bool holds) {
+                             return std::string(holds || !request.mirror.empty() ? "yes" : "");
+                           });
+                         })) == "yes";
   std::unique_ptr<RunManager> run;
-  if (was_a_run) run = CKPT_TRY(RunManager::open(fs, request.out, on_event, ranks));
+  if (was_a_run)
+    run = CKPT_TRY(RunManager::open(fs, request.out, on_event, ranks, request.mirror, {.poll = request.poll}));
   const std::string run_text = run ? CKPT_TRY(from_leader(ranks, [&] { return read_run_json(run->folder()); })) : "{}";
   const FlagValues run_json = CKPT_TRY(at((request.out / kFlagsName).native(), decode_flags(run_text)));
   Work work = CKPT_TRY(agree(ranks, use_machine(request.given, run_json)));

@@ -10,6 +10,7 @@
 #include "format/foreign/common/import.h"
 #include "format/foreign/common/replace.h"
 #include "format/io/files.h"
+#include "format/io/upload.h"
 #include "format/view/fields.h"
 
 namespace ckpt::foreign {
@@ -26,8 +27,8 @@ constexpr std::uint64_t kMostRereadBytes = 4 * BandCache::kBandBytes;
 
 using Poll = std::function<Status()>;
 
-// Returns the CRC-32 of what it wrote, if that is wanted.
-Result<std::uint32_t> copy_tensor(const Payload& payload, File& file, bool with_crc, const Poll& poll) {
+// Returns the CRC-32 of what it wrote, if that is wanted. Without a file it only reads.
+Result<std::uint32_t> copy_tensor(const Payload& payload, File* file, bool with_crc, const Poll& poll) {
   const std::uint64_t width = dtype_width(payload.view.dtype);
   const std::uint64_t elements = payload.view.elements();
   // An uncached file is written fastest from memory that is aligned as the place in the file is.
@@ -39,7 +40,7 @@ Result<std::uint32_t> copy_tensor(const Payload& payload, File& file, bool with_
     const auto buffer = stage.bytes().subspan(payload.offset % kBlockBytes, std::min(batch, elements - done) * width);
     CKPT_TRY(bands.read(payload.view, done, buffer));
     if (with_crc) crc = crc32(crc, buffer);
-    CKPT_TRY(write_all(file, payload.offset + done * width, buffer));
+    if (file != nullptr) CKPT_TRY(write_all(*file, payload.offset + done * width, buffer));
     if (poll) CKPT_TRY(poll());
   }
   return crc;
@@ -49,10 +50,44 @@ Result<std::uint32_t> copy_through_scratch(FileSystem& fs, Payload payload, File
                                            const Poll& poll) {
   std::shared_ptr<const Blob>& blob = payload.view.parts.front().blob;
   const PendingFile scratch = CKPT_TRY(PendingFile::create(fs, beside));
-  CKPT_TRY(copy_tensor({0, dense_view(blob, DType::u8, {blob->size()})}, scratch.file(), false, poll));
+  CKPT_TRY(copy_tensor({0, dense_view(blob, DType::u8, {blob->size()})}, &scratch.file(), false, poll));
   Store spilled(fs);
   blob = spilled.add_blob(CKPT_TRY(spilled.add_file(scratch.file().path())), "a scratch file");
-  return copy_tensor(payload, file, true, poll);
+  return copy_tensor(payload, &file, true, poll);
+}
+
+// An upload takes its bytes in order, so the CRCs that go before the tensors cost a pass of their own.
+Status upload_in_order(const OutFile& planned, Upload& upload, const Poll& poll) {
+  std::vector<std::uint32_t> crcs;
+  for (const Payload& payload : planned.frame ? std::span(planned.payloads) : std::span<const Payload>()) {
+    crcs.push_back(CKPT_TRY(copy_tensor(payload, nullptr, true, poll)));
+  }
+  const std::vector<Literal> framing = planned.frame ? planned.frame(crcs) : std::vector<Literal>();
+  struct Stretch {
+    Extent place;
+    const Literal* literal;
+    const Payload* payload;
+  };
+  std::vector<Stretch> stretches{{{planned.bytes, planned.bytes}}};
+  for (const std::vector<Literal>* literals : {&planned.literals, &framing}) {
+    for (const Literal& one : *literals) stretches.push_back({{one.offset, one.offset + one.bytes.size()}, &one});
+  }
+  for (const Payload& one : planned.payloads) {
+    stretches.push_back({{one.offset, one.offset + one.view.bytes()}, nullptr, &one});
+  }
+  std::ranges::sort(stretches, {}, [](const Stretch& one) { return std::pair(one.place.begin, one.place.end); });
+  CKPT_TRY(upload.resize(planned.bytes));
+  const std::array<std::byte, kBlockBytes> zeros{};
+  std::uint64_t done = 0;
+  for (const auto& [place, literal, payload] : stretches) {
+    for (; done < place.begin; done = std::min(done + zeros.size(), place.begin)) {
+      CKPT_TRY(write_all(upload, done, std::span(zeros).first(std::min(zeros.size(), place.begin - done))));
+    }
+    if (literal != nullptr) CKPT_TRY(write_all(upload, done, bytes_of(literal->bytes)));
+    if (payload != nullptr) CKPT_TRY(copy_tensor(*payload, &upload, false, poll));
+    done = place.end;
+  }
+  return upload.sync();
 }
 
 }  // namespace
@@ -144,6 +179,7 @@ std::vector<std::string> Export::losses() const {
 }
 
 Status Export::write(const OutFile& planned, File& file, const Path& scratch, const Work& work) const {
+  if (auto* upload = dynamic_cast<Upload*>(&file)) return upload_in_order(planned, *upload, work.poll);
   CKPT_TRY(file.resize(planned.bytes));
   std::vector<std::uint32_t> crcs(planned.payloads.size());
   const Work bounded{std::clamp(work.threads, kMinWriters, kMaxWriters), work.poll};
@@ -152,7 +188,7 @@ Status Export::write(const OutFile& planned, File& file, const Path& scratch, co
     const Poll poll = worker == 0 ? work.poll : Poll();
     const bool spill = payload.view.bytes() > kMostRereadBytes && !payload.view.stride_order().empty();
     return (spill ? copy_through_scratch(fs_, payload, file, scratch, poll)
-                  : copy_tensor(payload, file, bool(planned.frame), poll))
+                  : copy_tensor(payload, &file, bool(planned.frame), poll))
         .map([&](std::uint32_t crc) { crcs[index] = crc; });
   }));
   const std::vector<Literal> framing = planned.frame ? planned.frame(crcs) : std::vector<Literal>();
@@ -190,6 +226,11 @@ Status Export::write_folder(const Path& path, const Work& work) const {
     if (stays_inside(planned.name) && names.insert(planned.name).second) continue;
     return about(planned.name,
                  fail(Code::InvalidName, "the file name {} leaves the folder, or is needed twice.", planned.name));
+  }
+  if (is_url(path)) {
+    return upload_folder(fs_, path, names, [&](const std::string& name, File& file) {
+      return write(*std::ranges::find(files_, name, &OutFile::name), file, path, work);
+    });
   }
   return put_folder(fs_, path, names, [&](const Path& folder) { return fill_folder(folder, work); });
 }

@@ -65,7 +65,7 @@ class Export {
   // Those that were named, and every field that no file holds.
   [[nodiscard]] std::vector<std::string> losses() const;
 
-  // The one file, or a folder of them all. It appears by rename, durably, and replaces what was there.
+  // The one file, or a folder of them all. It appears durably, and replaces what was there.
   [[nodiscard]] Status write_file(const Path& path, const Work& work) const;
   [[nodiscard]] Status write_folder(const Path& path, const Work& work) const;
 

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <map>
 
 #include "format/io/files.h"
 #include "format/io/temporary.h"
@@ -78,7 +79,32 @@ Status swap_in(FileSystem& fs, const Path& made, const Path& path) {
   return moved;
 }
 
+// Of the order in which a folder's files appear: what makes it a checkpoint comes last.
+std::pair<int, std::string> turn_of(const std::string& name) {
+  const bool completes = name.starts_with("DONE_") || name == ".metadata" || name == "trainer_state.json";
+  const bool is_weights = name.find("model") != name.npos && !name.starts_with("tokenizer");
+  return {completes ? 3 : !is_weights ? 0 : name.ends_with(".json") ? 2 : 1, name};
+}
+
 }  // namespace
+
+Status upload_folder(FileSystem& fs, const Path& path, const std::set<std::string>& names,
+                     const std::function<Status(const std::string& name, File&)>& fill) {
+  CKPT_TRY(check_replaceable(fs, path, names));
+  std::map<std::pair<int, std::string>, PendingFile> made;
+  for (const std::string& name : names) {
+    PendingFile pending = CKPT_TRY(PendingFile::create(fs, path / name));
+    CKPT_TRY(fill(name, made.emplace(turn_of(name), std::move(pending)).first->second.file()));
+  }
+  CKPT_TRY(check_replaceable(fs, path, names));
+  const Entry found = CKPT_TRY(fs.entry(path));
+  if (found == Entry::file) CKPT_TRY(fs.remove(path));
+  std::vector<std::string> old = found == Entry::folder ? CKPT_TRY(fs.list(path)) : std::vector<std::string>();
+  std::ranges::sort(old, std::greater(), turn_of);
+  for (const std::string& name : old) CKPT_TRY(fs.remove(path / name));
+  for (auto& [turn, pending] : made) CKPT_TRY(pending.commit());
+  return {};
+}
 
 Status put_folder(FileSystem& fs, const Path& path, const std::set<std::string>& names,
                   const std::function<Status(const Path&)>& fill) {

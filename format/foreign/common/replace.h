@@ -14,4 +14,9 @@ namespace ckpt::foreign {
 [[nodiscard]] Status put_folder(FileSystem& fs, const Path& path, const std::set<std::string>& names,
                                 const std::function<Status(const Path&)>& fill);
 
+// The same in a store, which has no such step. Once all is uploaded, the old objects go and the new ones appear.
+// Weights go first and appear last, so a kill in between leaves no checkpoint rather than a mixture.
+[[nodiscard]] Status upload_folder(FileSystem& fs, const Path& path, const std::set<std::string>& names,
+                                   const std::function<Status(const std::string& name, File&)>& fill);
+
 }  // namespace ckpt::foreign

@@ -16,7 +16,8 @@ std::uint32_t crc32(std::uint32_t so_far, std::span<const std::byte> bytes) {
 }
 
 Status StoredBlob::check_crc() const {
-  std::vector<std::byte> buffer(std::min<std::uint64_t>(window.bytes, kPieceBytes / 4));
+  const std::uint64_t at_once = is_url(store_.path(window.input)) ? 8 * kPieceBytes : kPieceBytes / 4;
+  std::vector<std::byte> buffer(std::min(window.bytes, at_once));
   std::uint32_t crc = 0;
   for (std::uint64_t done = 0; done < window.bytes; done += buffer.size()) {
     buffer.resize(std::min<std::uint64_t>(buffer.size(), window.bytes - done));
@@ -111,7 +112,7 @@ Status Store::read(const Window& window, std::uint64_t offset, std::span<std::by
   }
   if (const auto& held = inputs_[window.input].held) return held->read(window.offset + offset, out);
   const auto opened = CKPT_TRY(file(window.input));
-  return read_exact(**opened, window.offset + offset, out);
+  return (*opened)->read_part({window.offset, window.offset + window.bytes}, window.offset + offset, out);
 }
 
 Result<std::string> Store::read(const Window& window, std::uint64_t offset, std::uint64_t bytes) const {

@@ -50,6 +50,14 @@ def alone(tmp_path_factory, flags):
     return out
 
 
+def test_ranks_upload_the_file_of_one_process(bucket, text, tmp_path):
+    flags = [*TINY, "--vocab", 100_000, "--train", text, "--accumulate", 3, "--save-every", 1]
+    train(tmp_path / "alone", *flags, "--steps", 2)
+    mpi(3, bucket / "run", *flags, "--steps", 1)
+    mpi(2, tmp_path / "mirrored", "--mirror", bucket / "run", "--steps", 2)
+    assert_same_end(tmp_path / "mirrored", tmp_path / "alone")
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_run_that_changes_its_ranks_ends_in_the_file_of_one_process(flags, alone, tmp_path, transport):
     for ranks, total in [(1, 1), (4, 4), (2, 7), (3, 8)]:

@@ -21,6 +21,18 @@ NUMPY_DTYPES |= {f"f{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
 NUMPY_DTYPES |= {"bool": np.dtype("?"), "c64": np.dtype("<c8"), "c128": np.dtype("<c16")}
 
 
+def absolute(path: Path) -> str:
+    """A URL stays as it is."""
+    return os.fsdecode(path if _native.is_url(path) else os.path.abspath(path))
+
+
+def check_local(path: Path, what: str) -> None:
+    """A framework would take s3://bucket for a local folder named "s3:"."""
+    if _native.is_url(path):
+        why = f"{what} must be a local or mounted folder. `ckpt copy` copies from there to a bucket."
+        raise Error("Unsupported", why, path=os.fsdecode(path))
+
+
 def open_checkpoint(
     path: Path, *, verify: bool = False, step: WantedStep = None, ranks: _native.Ranks | None = None
 ) -> _native.Checkpoint:

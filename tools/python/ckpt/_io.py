@@ -107,7 +107,7 @@ def save(
         return draft_model(model, optimizer, {"extra": extra}, frozen=frozen) if is_module else draft_tree(model, extra)
 
     def write(ranks: Ranks) -> str | None:
-        shard = shard_of(ranks, ranks.agree(make_draft), check_replicas=bool(check_replicas))
+        shard = shard_of(ranks, ranks.agree(make_draft), path, check_replicas=bool(check_replicas))
         return ranks.native.save(shard, path, bool(allow_unhealthy))
 
     with ranks_for(SAVE, path, model, optimizer, partial(_is_part_of, path, model, Choice())) as ranks:

@@ -16,7 +16,7 @@ from lightning.pytorch.core import saving
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from ckpt._errors import CheckpointWarning, Error, printable
-from ckpt._file import Path, open_checkpoint, validate
+from ckpt._file import Path, check_local, open_checkpoint, validate
 from ckpt._instances import class_name, classes_in, find_class, holds_data, with_classes
 from ckpt._io import load
 from ckpt._native import MAGIC
@@ -90,9 +90,10 @@ def read(path: Path) -> Any:
 
 def write(checkpoint: Mapping[str, Any], path: Path) -> str | None:
     """Returns why the state is unhealthy, if it is."""
+    check_local(path, "the folder of Lightning's checkpoints")
     pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
     alone = Ranks()
-    return alone.native.save(shard_of(alone, draft_of(checkpoint)), path, False)
+    return alone.native.save(shard_of(alone, draft_of(checkpoint), path), path, False)
 
 
 class CheckpointIO(plugins.CheckpointIO):

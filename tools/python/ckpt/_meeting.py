@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ckpt._boxes import is_distributed
 from ckpt._errors import Error, unstorable
-from ckpt._file import Path
+from ckpt._file import Path, absolute
 from ckpt._model import class_of
 from ckpt._optimizer import Optimizers, by_name, unwrapped
 from ckpt._ranks import Ranks
@@ -134,7 +134,7 @@ def _digest(texts: Iterable[str]) -> str:
 
 def _announce(call: str, path: Path, names: str) -> Any:
     """The last rank to come gives the verdict, unless one has grown tired before."""
-    topic, size = _digest([call, os.path.abspath(path)]), dist.get_world_size()
+    topic, size = _digest([call, absolute(path)]), dist.get_world_size()
     _job().counts[topic] += 1
     store = store_for(f"{topic}/{_job().counts[topic]}")
     if store.add(f"rank {dist.get_rank()}", 1) > 1:  # the store has outlived a process of this rank
@@ -238,7 +238,7 @@ def is_whole_here(model: object, optimizer: Optimizers) -> bool:
 
 
 def _have_one_file(ranks: Ranks, path: Path, sharded: bool) -> bool:
-    paths, any_sharded = ranks.all_reduce(({os.path.abspath(path)}, sharded), lambda a, b: (a[0] | b[0], a[1] or b[1]))
+    paths, any_sharded = ranks.all_reduce(({absolute(path)}, sharded), lambda a, b: (a[0] | b[0], a[1] or b[1]))
     # Machines may have one folder under different paths.
     if any_sharded and len(names := sorted({os.fsdecode(os.path.basename(one)) for one in paths})) > 1:
         why = f"the ranks name different files, such as {names[0]!a} and {names[1]!a}, but sharded state is one file."

@@ -93,6 +93,7 @@ def inventory(folder: str | PathLike[str], /) -> str:
 def commits(folder: str, /) -> list[tuple[int, str]]:
     """The steps that are marked healthy, each with its root digest. A folder that is absent has none."""
 
+def is_url(path: str | PathLike[str], /) -> bool: ...
 def has_finished(folder: str, /) -> bool: ...
 
 class Hold:
@@ -120,7 +121,7 @@ class Ranks:
         """`carry` sends the first bytes to their ranks and fills the second from theirs, on channel 0, or on 1 for a
         save in the background. It returns why it has failed, or nothing."""
     def all_reduce(self, mine: bytes, combine: Callable[[bytes, bytes], bytes], /) -> bytes: ...
-    def shard(self, memory: Memory, /) -> Shard:
+    def shard(self, memory: Memory, destination: str | PathLike[str], /) -> Shard:
         """Plans a save. All ranks have the same manifest."""
     def save(self, shard: Shard, path: str | PathLike[str], allow_unhealthy: bool, /) -> str | None:
         """Returns why the state is unhealthy, if it is."""
@@ -138,7 +139,9 @@ def policy(
 class Folder:
     """Opening, survey(), resume(), start(), has_ended() and due() are collective. Only rank 0 logs."""
 
-    def __init__(self, ranks: Ranks, path: str | PathLike[str], policy: Policy, /) -> None: ...
+    def __init__(
+        self, ranks: Ranks, path: str | PathLike[str], policy: Policy, mirror: str | PathLike[str] | None, /
+    ) -> None: ...
     def survey(self, step: int | str | None, /) -> Checkpoint | None:
         """That step or the newest usable one, verified in full. It changes nothing."""
     def resume(self) -> None:
@@ -157,6 +160,8 @@ class Folder:
     def due(self, step: int, insists: bool, /) -> bool: ...
     def settle(self) -> bool:
         """Makes the log durable and prunes by its scores, unless a commit has yet to be collected."""
+    def await_mirror(self) -> None:
+        """Until it has all steps, has failed once more, or a signal's handler raises."""
     def end(self, stopped: bool, failure: str, /) -> None:
         """Records how the run has ended."""
     def events(self) -> list[tuple[str, bool]]:

@@ -19,7 +19,7 @@ from ckpt._accelerator import unpack
 from ckpt._arguments import WantedStep, count, policy_of, wanted_step
 from ckpt._continuing import extra_of, plan_start
 from ckpt._errors import Error, printable
-from ckpt._file import Path, open_checkpoint
+from ckpt._file import Path, absolute, open_checkpoint
 from ckpt._meeting import ranks_for_a_run
 from ckpt._monitoring import OnEvent, log_line, tell
 from ckpt._optimizer import Optimizers
@@ -47,6 +47,9 @@ class Run:
 
     While the folder has no step, resume() goes on from the checkpoint `continue_from`, such as a file of torch.save.
     `continue_at` is that file's step or the key that has it, such as "epoch"; by default it is the count of updates.
+
+    The folder may be s3://BUCKET/PREFIX. A `mirror`, which is another folder or such a prefix, gets each step in the
+    background, and a resume takes the newest usable step of either. Closing the run waits for it.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Run:
         check_replicas: bool = True,
         continue_from: Path | None = None,
         continue_at: int | str | None = None,
+        mirror: Path | None = None,
     ) -> None:
         policy = policy_of(keep, keep_every, keep_best, best, best_mode, save_every, buffer_bytes)
         signals = signal_numbers(() if stop_on is None else stop_on)
@@ -73,7 +77,7 @@ class Run:
         self._on_event = on_event
         if continue_at is not None and continue_from is None:
             raise Error("BadUsage", "continue_at= is the step of continue_from=, which is not given.")
-        self._start = None if continue_from is None else os.path.abspath(continue_from)
+        self._start = None if continue_from is None else absolute(continue_from)
         self._start_step = continue_at if isinstance(continue_at, str | None) else count("continue_at", continue_at)
         self.extra: Any = None  # of the step that was resumed
         self._process = os.getpid()
@@ -85,10 +89,11 @@ class Run:
         self._closed = False  # to new calls
         self._shut = False  # and the folder is let go of
         self._ranks = self._join_ranks()
+        self._destination = folder
         self._check_replicas = bool(check_replicas)
         self._saving = False  # whether a save of several ranks has yet to be collected
         try:
-            self._folder = _native.Folder(self._ranks.native, folder, policy)
+            self._folder = _native.Folder(self._ranks.native, folder, policy, mirror)
         except BaseException:
             self._ranks.close()
             raise
@@ -121,7 +126,11 @@ class Run:
                 return
             try:
                 if "resume" not in self._calls:
-                    self._flush()
+                    try:
+                        self._flush()
+                    finally:
+                        if not self._shut:
+                            self._folder.await_mirror()
             finally:
                 self._shut = True
                 self._at_exit.cancel()
@@ -348,7 +357,9 @@ class Run:
                 self._begin_new_run()
             self._chosen = {}
             self._collect_together()
-            shard = shard_of(self._ranks, self._ranks.agree(make_draft), check_replicas=self._check_replicas)
+            shard = shard_of(
+                self._ranks, self._ranks.agree(make_draft), self._destination, check_replicas=self._check_replicas
+            )
             self._start_save(shard, called)
 
     def _begin_new_run(self) -> None:

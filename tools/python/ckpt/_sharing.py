@@ -16,6 +16,7 @@ from torch import Tensor
 from ckpt import _native
 from ckpt._boxes import Box, boxes_of, is_distributed, is_whole, local_of
 from ckpt._errors import CheckpointWarning, Error, printable
+from ckpt._file import Path
 from ckpt._manifest import DATA, OWN_MODULE_STATE, OWN_TENSORS, Manifest, Ref, Storage
 from ckpt._merging import Known, Outline, drifted, is_same
 from ckpt._ranks import Ranks
@@ -215,11 +216,16 @@ def _tree_holding(ranks: Ranks, draft: Draft, check_replicas: bool, boxes: dict[
 
 
 def shard_of(
-    ranks: Ranks, draft: Draft, *, check_replicas: bool = True, boxes: dict[int, list[Box]] | None = None
+    ranks: Ranks,
+    draft: Draft,
+    destination: Path,
+    *,
+    check_replicas: bool = True,
+    boxes: dict[int, list[Box]] | None = None,
 ) -> _native.Shard:
     """Collective. `boxes` has, by a storage's number, what this rank holds in place of the draft's tensor."""
     if "tree" in draft.manifest.metadata:
         holding = _tree_holding(ranks, draft, check_replicas, boxes or {})
     else:
         holding = _model_holding(ranks, draft, check_replicas)
-    return ranks.native.shard(ranks.agree(holding.memory))
+    return ranks.native.shard(ranks.agree(holding.memory), destination)

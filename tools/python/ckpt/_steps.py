@@ -13,7 +13,7 @@ from typing import Any
 from ckpt import _native
 from ckpt._arguments import count
 from ckpt._errors import CheckpointWarning, Error, printable
-from ckpt._file import Path
+from ckpt._file import Path, absolute
 
 _POLL_SECONDS = (0.05, 2.0)  # the shortest and the longest pause
 
@@ -22,7 +22,7 @@ class Step(int):
     """A step's number, with what `ckpt list` says of it."""
 
     step: int
-    path: pathlib.Path
+    path: Any  # a pathlib.Path, or in a bucket the URL as text
     bytes: int
     time: float | None  # when it was written, as time.time() counts
     health: str  # "healthy", "unhealthy", "damaged", "unmarked" or "unreadable"
@@ -40,18 +40,18 @@ def numbered(folder: pathlib.Path, prefix: str) -> list[tuple[int, pathlib.Path]
     return sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())
 
 
-def _step_of(entry: dict[str, Any]) -> Step:
+def _step_of(folder: Path, entry: dict[str, Any]) -> Step:
     step = Step(entry["step"])
-    vars(step).update(entry, path=pathlib.Path(entry["path"]))
+    path = os.path.join(
+        os.fsdecode(folder), os.path.basename(entry["path"])
+    )  # JSON has no room for a name that is not text
+    vars(step).update(entry, path=path if _native.is_url(path) else pathlib.Path(path))
     return step
 
 
 def steps(folder: Path) -> list[Step]:
     """The steps of a run, oldest first. It takes no lock and reads no tensor."""
-    found = list(map(_step_of, json.loads(_native.inventory(folder))["steps"]))
-    for step in found:
-        step.path = pathlib.Path(os.fsdecode(folder), step.path.name)  # JSON has no room for a name that is not text
-    return found
+    return [_step_of(folder, entry) for entry in json.loads(_native.inventory(folder))["steps"]]
 
 
 def _hold(folder: str, number: int) -> _native.Hold | None:
@@ -59,7 +59,16 @@ def _hold(folder: str, number: int) -> _native.Hold | None:
     try:
         return _native.hold(folder, number)
     except Error as error:
-        if error.code in ("PermissionDenied", "IoError", "OutOfMemory", "NewerVersion", "NewerFeature"):
+        if error.code in (
+            "PermissionDenied",
+            "IoError",
+            "OutOfMemory",
+            "NewerVersion",
+            "NewerFeature",
+            "NoSuchBucket",
+            "WrongRegion",
+            "ClockSkew",
+        ):
             raise
         if error.code != "NotFound":
             warnings.warn(f"Skipped step {number}: {error}", CheckpointWarning, stacklevel=3)
@@ -69,14 +78,14 @@ def _hold(folder: str, number: int) -> _native.Hold | None:
 def follow(folder: Path, *, after: int | None = None, timeout: float | None = None) -> Iterator[Step]:
     """Yields each usable step of a run once, oldest first, and waits for more. Those up to `after` are left out.
 
-    The writer does not prune a step until the next one is asked for. A step that was pruned before its turn is missed,
-    and one that is saved anew after a rollback comes again. It ends once the run has finished or, with a `timeout`,
-    once no step has come for so many seconds.
+    In a folder, the writer does not prune a step until the next one is asked for. A step that was pruned before its
+    turn is missed, and one that is saved anew after a rollback comes again. It ends once the run has finished or, with
+    a `timeout`, once no step has come for so many seconds.
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise Error("BadUsage", f"timeout= is a number of seconds, unlike {printable(repr(timeout))}.")
     first = 0 if after is None else count("after=", after) + 1
-    return _follow(os.path.abspath(os.fsdecode(folder)), first, timeout)
+    return _follow(absolute(folder), first, timeout)
 
 
 def _follow(folder: str, first: int, timeout: float | None) -> Iterator[Step]:

@@ -13,7 +13,7 @@ import accelerate  # type: ignore[import-untyped]
 from ckpt import _native
 from ckpt._accelerator import Following, check_supported, end_saved_epoch, follow, following_of, parts_of
 from ckpt._errors import CheckpointWarning, Error, printable
-from ckpt._file import open_checkpoint, sync_folder, validate
+from ckpt._file import check_local, open_checkpoint, sync_folder, validate
 from ckpt._following import Followed, RestartedLoader
 from ckpt._meeting import all_ranks, has_dtensor, others_join_rank_0
 from ckpt._ranks import Ranks
@@ -94,6 +94,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if series is None and output_dir is None:
             raise Error("BadUsage", "save_state needs a folder, unless checkpoints are named automatically.")
         folder = series / f"checkpoint_{self.save_iteration}" if series else pathlib.Path(output_dir)
+        check_local(folder, "the folder of save_state")
         if series and (folder / _FILE).exists() and validate(folder / _FILE)["ok"]:
             why = "this checkpoint exists already. Call load_state() first, or set project_configuration.iteration."
             raise Error("AlreadyExists", why, path=str(folder))
@@ -112,7 +113,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         file = folder.with_name(f".{folder.name}.ckpt") if is_new else folder / _FILE
         ranks.agree(lambda: os.makedirs(file.parent, exist_ok=True))
         draft = ranks.agree(lambda: draft_step(None, *parts_of(self), extra=None, frozen=True, alone=ranks.size == 1))
-        unhealthy = ranks.native.save(shard_of(ranks, draft, check_replicas=True), file, is_new)
+        unhealthy = ranks.native.save(shard_of(ranks, draft, file, check_replicas=True), file, is_new)
 
         def call_hooks() -> None:
             os.makedirs(place, exist_ok=True)

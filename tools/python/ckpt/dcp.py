@@ -22,6 +22,7 @@ from ckpt._boxes import Box, memory_of
 from ckpt._errors import CheckpointWarning, Error, printable
 from ckpt._file import Path, open_checkpoint
 from ckpt._manifest import DATA
+from ckpt._native import is_url
 from ckpt._ranks import Ranks
 from ckpt._saving import draft_tree
 from ckpt._sharing import shard_of
@@ -146,7 +147,7 @@ class Writer(storage.StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return "://" not in os.fspath(checkpoint_id).removeprefix("s3://")
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         self.path = checkpoint_id or self.path
@@ -154,7 +155,7 @@ class Writer(storage.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *_: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True) and place_in_job()[1] > 1:
             raise Error("BadUsage", "the ranks write one file together, so use_collectives=False cannot work.")
-        if is_coordinator:
+        if is_coordinator and not is_url(_file_at(self.path)):
             os.makedirs(os.path.dirname(os.path.abspath(_file_at(self.path))), exist_ok=True)
 
     def prepare_local_plan(self, plan: plans.SavePlan) -> plans.SavePlan:
@@ -190,7 +191,7 @@ class Writer(storage.StorageWriter):
         try:
             with ranks.in_step(closes=True):
                 draft, boxes = ranks.agree(lambda: _draft(briefing.items, paths, planner))
-                shard = shard_of(ranks, draft, check_replicas=self._check_replicas, boxes=boxes)
+                shard = shard_of(ranks, draft, path, check_replicas=self._check_replicas, boxes=boxes)
                 unhealthy = ranks.native.save(shard, path, self._allow_unhealthy)
         finally:
             _idle.update({topic: ranks} if ranks.connected else {})

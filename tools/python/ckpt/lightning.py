@@ -11,7 +11,7 @@ import lightning
 from lightning.pytorch import callbacks, plugins
 
 from ckpt._errors import Error
-from ckpt._file import Path
+from ckpt._file import Path, check_local
 from ckpt._lightning_files import CheckpointIO
 from ckpt._lightning_fit import Fit
 from ckpt._lightning_pending import PendingIO
@@ -57,6 +57,7 @@ class Resume(callbacks.Callback):
         buffer_bytes: int | None = None,
         allow_change: bool = False,
     ) -> None:
+        check_local(folder, "the folder of Resume")
         self.folder = os.path.abspath(folder)
         self._options: dict[str, Any] = {"keep": keep, "keep_every": keep_every, "save_every": save_every}
         self._options |= {"on_event": on_event, "buffer_bytes": buffer_bytes}

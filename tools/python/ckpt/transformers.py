@@ -18,6 +18,7 @@ import transformers.trainer
 
 from ckpt._accelerator import check_supported, follow
 from ckpt._errors import Error, printable
+from ckpt._file import check_local
 from ckpt._io import load
 from ckpt._loader_order import wrapper_names
 from ckpt._meeting import all_ranks
@@ -85,6 +86,7 @@ class Trainer(transformers.Trainer):
         self._exit_if_stopped()
         _check_version()
         check_supported(self.accelerator)
+        check_local(self.args.output_dir or "", "output_dir")
         if self.args.save_on_each_node and self.args.world_size > 1:
             raise Error("Unsupported", "save_on_each_node is not supported: the ranks write one file on a shared disk.")
         self._resume_from, self._is_retry = resume_from_checkpoint, False

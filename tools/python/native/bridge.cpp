@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cstdio>
 
 #include "format/file/frame.h"
+#include "format/io/progress.h"
 #include "tools/python/native/ranks.h"
 
 namespace ckpt::python {
@@ -75,6 +77,7 @@ std::byte* address_of(nb::handle number) { return static_cast<std::byte*>(PyLong
 NB_MODULE(_native, module) {
   module.attr("VERSION") = CKPT_VERSION;
   module.attr("MAGIC") = nanobind::bytes(ckpt::kMagic.data(), ckpt::kMagic.size());
+  ckpt::show_progress([](std::string_view line) { std::fputs(("ckpt: " + std::string(line) + '\n').c_str(), stderr); });
   ckpt::python::bind_checkpoint(module);
   ckpt::python::bind_ranks(module);
   ckpt::python::bind_readers(module);

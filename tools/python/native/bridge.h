@@ -50,6 +50,7 @@ template <class Job>
 auto without_gil(const Job& job) {
   return or_raise([&] {
     const GilReleased released;
+    const Interruptible by_signal(signal_poll());
     return job(Work{.poll = signal_poll()});
   }());
 }

@@ -32,8 +32,8 @@ nb::tuple open(const Path& path, bool verify, nb::handle step, PythonRanks* rank
   const auto on_skip = [&](const Skipped& one) { skipped.push_back(one.text()); };
   Checkpoint opened{without_gil([&](const Work& work) {
     const OpenOptions options{.check = check_health, .work = work, .on_skip = on_skip, .wanted = wanted};
-    if (ranks != nullptr) return open_together(*ranks, posix_file_system(), path, options, verify);
-    return (verify ? open_verified : open_source)(posix_file_system(), path, options);
+    if (ranks != nullptr) return open_together(*ranks, any_file_system(), path, options, verify);
+    return (verify ? open_verified : open_source)(any_file_system(), path, options);
   })};
   return nb::make_tuple(std::move(opened), skipped);
 }
@@ -131,7 +131,7 @@ std::vector<std::size_t> model_storages(const Checkpoint& self) {
 }
 
 nb::tuple adopt_tree(const Memory& scalars) {
-  const foreign::AdoptedTree tree = or_raise(foreign::adopt_tree(posix_file_system(), source_of(scalars.held)));
+  const foreign::AdoptedTree tree = or_raise(foreign::adopt_tree(any_file_system(), source_of(scalars.held)));
   nb::list fields;
   for (const Field& field : tree.source->catalog().layout().fields()) {
     fields.append(nb::make_tuple(field.storage, static_cast<int>(field.kind), tree.origins[fields.size()]));
@@ -147,7 +147,7 @@ std::string digest(const Checkpoint& self, std::size_t storage) {
 std::vector<std::string> validate(const Path& path) {
   std::vector<std::string> reports;
   without_gil([&](const Work& work) {
-    return validate_path(posix_file_system(), path, {.check = check_health, .work = work},
+    return validate_path(any_file_system(), path, {.check = check_health, .work = work},
                          [&](const Report& report) { reports.push_back(report_json(report)); });
   });
   return reports;

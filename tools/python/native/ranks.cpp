@@ -50,19 +50,21 @@ void agree_on(PythonRanks& ranks, nb::handle error) {
   without_gil([&](const Work&) { return agree(ranks, mine); });
 }
 
-Result<Shard> shard_of(PythonRanks& ranks, Sharding& sharding, const std::shared_ptr<PythonMemory>& memory) {
+Result<Shard> shard_of(PythonRanks& ranks, Sharding& sharding, const std::shared_ptr<PythonMemory>& memory,
+                       const Path& destination = {}) {
   if (ranks.size() == 1 && memory->is_whole()) return Shard(source_of(memory));
   const auto read = [memory](std::size_t box, std::uint64_t start, auto out) { return memory->read(box, start, out); };
-  return sharding.shard(ranks, memory->catalog(), memory->boxes(), read);
+  return sharding.shard(ranks, memory->catalog(), memory->boxes(), read, stripe_bytes_for(destination));
 }
 
-PythonShard planned(PythonRanks& ranks, const Memory& memory) {
-  return {without_gil([&](const Work&) { return shard_of(ranks, ranks.sharding(), memory.held); }), memory.held};
+PythonShard planned(PythonRanks& ranks, const Memory& memory, const Path& destination) {
+  return {without_gil([&](const Work&) { return shard_of(ranks, ranks.sharding(), memory.held, destination); }),
+          memory.held};
 }
 
 nb::object save_shard(PythonRanks& ranks, const PythonShard& mine, const Path& path, bool allow_unhealthy) {
   const std::optional<Error> unhealthy = without_gil([&](const Work& work) {
-    return save_checkpoint(posix_file_system(), path, mine.shard, allow_unhealthy, work, ranks);
+    return save_checkpoint(any_file_system(), path, mine.shard, allow_unhealthy, work, ranks);
   });
   return unhealthy ? nb::object(to_python_text(unhealthy->message)) : nb::none();
 }

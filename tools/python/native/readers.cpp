@@ -20,13 +20,13 @@ struct Hold {
 
 std::string inventory(const Path& folder) {
   return without_gil([&](const Work&) {
-    return take_inventory(posix_file_system(), folder, Scores::of_every_step).map(inventory_json);
+    return take_inventory(any_file_system(), folder, Scores::of_every_step).map(inventory_json);
   });
 }
 
 Commits commits(const Path& folder) {
   return without_gil([&](const Work&) -> Result<Commits> {
-    FileSystem& fs = posix_file_system();
+    FileSystem& fs = any_file_system();
     Commits found;
     if (CKPT_TRY(fs.entry(folder)) == Entry::none) return found;
     const Listing listing = CKPT_TRY(list_run(fs, folder));
@@ -40,15 +40,17 @@ Commits commits(const Path& folder) {
 }
 
 bool has_finished(const Path& folder) {
-  return without_gil([&](const Work&) { return state_of_run(posix_file_system(), folder); }) == RunState::finished;
+  return without_gil([&](const Work&) { return state_of_run(any_file_system(), folder); }) == RunState::finished;
 }
 
 Hold hold(const Path& folder, std::uint64_t step) {
   return {without_gil([&](const Work& work) -> Result<std::unique_ptr<Lock>> {
-    FileSystem& fs = posix_file_system();
-    const StepNames names = step_named(marker_name(step));
-    std::unique_ptr<Lock> lock = CKPT_TRY(hold_step(fs, folder, names));
-    CKPT_TRY(open_usable_step(fs, folder, names, whole_verifier(check_health, work)));
+    FileSystem& fs = any_file_system();
+    const Listing listing = CKPT_TRY(list_run(fs, folder));
+    const StepNames* names = listing.find(step);
+    if (names == nullptr || names->markers.empty()) return fail(Code::NotFound, "step {} has been pruned.", step);
+    std::unique_ptr<Lock> lock = CKPT_TRY(hold_step(fs, folder, *names));
+    CKPT_TRY(open_usable_step(fs, folder, *names, whole_verifier(check_health, work)));
     return lock;
   })};
 }
@@ -58,6 +60,7 @@ Hold hold(const Path& folder, std::uint64_t step) {
 void bind_readers(nb::module_& module) {
   nb::class_<Hold>(module, "Hold").def("release", [](Hold& self) { self.lock.reset(); });
   module.def("inventory", inventory).def("commits", commits).def("has_finished", has_finished).def("hold", hold);
+  module.def("is_url", is_url);
 }
 
 }  // namespace ckpt::python

@@ -20,10 +20,11 @@ using Milliseconds = std::chrono::milliseconds;
 // threads can use the run meanwhile. The members that a job changes are guarded by the handle.
 class Folder {
  public:
-  Folder(PythonRanks& ranks, const Path& path, const SavePolicy& policy) {
+  Folder(PythonRanks& ranks, const Path& path, const SavePolicy& policy, const std::optional<Path>& mirror) {
     const auto on_event = [this](const Event& event) { note(event); };
-    std::unique_ptr<RunManager> run =
-        without_gil([&](const Work&) { return RunManager::open(posix_file_system(), path, on_event, ranks); });
+    std::unique_ptr<RunManager> run = without_gil([&](const Work& work) {
+      return RunManager::open(any_file_system(), path, on_event, ranks, mirror.value_or(""), work);
+    });
     run->set_policy(policy);
     handle_.emplace(std::move(run));
   }
@@ -93,7 +94,17 @@ class Folder {
 
   bool settle() {
     return use([](RunManager& run, const Work&) {
+      const Interruptible never({});  // a signal's handler could not use the run meanwhile
       return run.busy() ? false : run.settle().map([](const auto&) { return true; });
+    });
+  }
+
+  // Ctrl-C ends the wait, and is raised.
+  void await_mirror() {
+    use([](RunManager& run, const Work&) {
+      run.await_mirror();
+      const GilHeld held;
+      return PyErr_Occurred() != nullptr ? fail(Code::Cancelled, "") : Status();
     });
   }
 
@@ -152,7 +163,8 @@ void bind_run(nb::module_& module) {
   const nb::class_<SavePolicy> opaque(module, "Policy");
   module.def("policy", policy, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Folder>(module, "Folder")
-      .def(nb::init<PythonRanks&, const Path&, const SavePolicy&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<PythonRanks&, const Path&, const SavePolicy&, const std::optional<Path>&>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
       .def("survey", &Folder::survey, nb::arg().none())
       .def("resume", &Folder::resume)
       .def("start", &Folder::start)
@@ -163,6 +175,7 @@ void bind_run(nb::module_& module) {
       .def("log", &Folder::log)
       .def("due", &Folder::due)
       .def("settle", &Folder::settle)
+      .def("await_mirror", &Folder::await_mirror)
       .def("end", &Folder::end)
       .def("events", &Folder::events)
       .def("close", &Folder::close);

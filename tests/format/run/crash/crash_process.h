@@ -204,6 +204,10 @@ class Process {
     require(read(kLogName) == log_, "the log has each line up to the step, and no other");
     require(std::ranges::count(promises_.flags, read(kFlagsName)) > 0, "run.json survives");
     const std::map<std::string, std::string_view> all = fs_.disk.contents();
+    if (fs_.disk.find(kRun / kAsideName / "rollback_0001")) {
+      SimulatedFileSystem copy(fs_.disk);
+      require(!read_rollbacks(copy, kRun).value_or(std::vector<Rollback>()).empty(), "a rollback is on record");
+    }
     for (const std::string& bytes : promises_.kept) {
       require(std::ranges::any_of(all, [&](const auto& file) { return file.second.find(bytes) != std::string::npos; }),
               "nothing that is moved aside is lost");

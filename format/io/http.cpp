@@ -48,6 +48,11 @@ struct Exchange {
     return count;
   }
 
+  static int begin(Exchange* self, char*, char*, int, int) {
+    ++self->reply.sendings;
+    return CURL_PREREQFUNC_OK;
+  }
+
   static int rewind(Exchange* self, curl_off_t offset, int) {
     self->sent = offset;
     return CURL_SEEKFUNC_OK;
@@ -110,14 +115,15 @@ void set_transfer(CURL* handle, Exchange& exchange) {
   }
   curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, kBufferBytes);
   curl_easy_setopt(handle, CURLOPT_UPLOAD_BUFFERSIZE, kBufferBytes);
+  curl_easy_setopt(handle, CURLOPT_PREREQFUNCTION, Exchange::begin);
   curl_easy_setopt(handle, CURLOPT_READFUNCTION, Exchange::give);
   curl_easy_setopt(handle, CURLOPT_SEEKFUNCTION, Exchange::rewind);
   curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, Exchange::take_header);
   curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, Exchange::take);
   curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, Exchange::watch);
   curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
-  for (const CURLoption data :
-       {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA, CURLOPT_XFERINFODATA}) {
+  for (const CURLoption data : {CURLOPT_PREREQDATA, CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA,
+                                CURLOPT_WRITEDATA, CURLOPT_XFERINFODATA}) {
     curl_easy_setopt(handle, data, &exchange);
   }
 }

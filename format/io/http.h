@@ -22,6 +22,7 @@ struct HttpReply {
   std::map<std::string, std::string> headers;  // by names in lower case
   std::string body;
   std::uint64_t count = 0;  // in `out`
+  unsigned sendings = 0;    // libcurl itself sends again if a connection that it had kept turns out to be dead
 };
 
 // Any reply is a success. Fails with NotFound if nothing answers there, and with Interrupted if an answer breaks off.

@@ -15,7 +15,7 @@ Result<StoreReply> ObjectStore::send(const StoreRequest& request) {
   std::chrono::duration<double> pause = settings.first_pause;
   for (unsigned number = 1;; ++number, pause = std::min(2 * pause, kLongestPause)) {
     Result<StoreReply> reply = at(request.path.native(), attempt(request, number));
-    if (reply) reply->attempts = number;
+    if (reply) reply->attempts += number - 1;
     if (reply || reply.error().code == Code::NotFound) is_down_ = false;
     if (reply || reply.error().code != Code::Interrupted) return reply;
     if (number >= most) {

@@ -22,7 +22,7 @@ void TransferProgress::add(const Path& path, std::uint64_t bytes, std::uint64_t 
   }
   bytes_ += bytes;
   const auto show = progress_shower.load();
-  if (show == nullptr || bytes_ < 1 << 20 || now - told_ < std::clamp<Clock::duration>(told_ - began_, 3s, 60s)) return;
+  if (show == nullptr || bytes_ < 1 << 20 || now - told_ < std::clamp<Clock::duration>(told_ - began_, 5s, 60s)) return;
   told_ = now;
   const double rate = static_cast<double>(bytes_) / std::chrono::duration<double>(now - began_).count();
   show(say("{}: {} {} so far, at {}/s. The object has {}.", path.native(), verb_, human_bytes(bytes_),

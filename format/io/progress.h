@@ -11,7 +11,7 @@ namespace ckpt {
 // From now on the function is given each such line, on any thread.
 void show_progress(void (*show)(std::string_view line));
 
-// It speaks after three seconds, and then less and less often, down to once a minute. Thread-safe.
+// It speaks after five seconds, and then less and less often, down to once a minute. Thread-safe.
 class TransferProgress {
  public:
   explicit TransferProgress(const char* verb) : verb_(verb) {}

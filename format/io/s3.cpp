@@ -210,6 +210,7 @@ class S3 final : public ObjectStore {
       }
       return failure;
     }
+    reply.attempts = http.sendings;
     reply.upload = text_at(document, "InitiateMultipartUploadResult.UploadId");
     if (call.query.contains("prefix")) {
       read_listing(document.get_child(call.answer), address.key, parse_http_time(http.headers["date"]).value_or(0),

@@ -94,7 +94,9 @@ Result<Copied> copy_foreign(FileSystem& fs, const Source& source, const Path& fr
     is_there = is_there && CKPT_TRY(has_same_bytes(fs, within(from, name), within(to, name)));
   if (is_there) return Copied{0, 1};
   CKPT_TRY(check_may_write(fs, to, is_folder, how.replace));
-  CKPT_TRY(examine(source, {}, how.options.work).and_then(&Examination::verdict));
+  std::vector<Path> checkpoints = CKPT_TRY(foreign_steps(fs, from));
+  if (checkpoints.empty()) checkpoints = {from};
+  for (const Path& one : checkpoints) CKPT_TRY(open_verified(fs, one, how.options));
   foreign::Store store(fs);
   foreign::Export out(fs, source);
   for (const std::string& name : names) {
@@ -113,9 +115,6 @@ Result<Copied> copy_foreign(FileSystem& fs, const Source& source, const Path& fr
 Result<Copied> copy_checkpoints(FileSystem& fs, const Path& from, Path to, const Copying& how) {
   const bool is_folder = CKPT_TRY(fs.entry(from)) == Entry::folder;
   if (is_folder && CKPT_TRY(has_a_run(fs, from))) return copy_run(fs, from, to, how);
-  if (is_folder && !CKPT_TRY(foreign_steps(fs, from)).empty()) {
-    return at(from.native(), fail(Code::BadUsage, "this is another program's run. Name one of its checkpoints."));
-  }
   const std::unique_ptr<Source> source = CKPT_TRY(open_source(fs, from, how.options));
   if (!is_folder && (!to.has_filename() || CKPT_TRY(fs.entry(to)) == Entry::folder)) to /= from.filename();
   if (!to.has_filename()) to = to.parent_path();

@@ -145,7 +145,7 @@ def test_an_upload_that_fails_or_is_stopped_leaves_the_old_object_and_nothing_el
 
 
 def test_a_long_transfer_shows_progress(bucket, proxy, large):
-    proxy.decide = lambda request: time.sleep(3.1) if "partNumber=3" in request.target else None
+    proxy.decide = lambda request: time.sleep(5.1) if "partNumber=3" in request.target else None
     assert "a.ckpt: uploaded 3" in ckpt("convert", large, bucket / "a.ckpt").stderr
 
 
@@ -260,7 +260,7 @@ def test_keys_of_a_credential_process_are_fetched_again_before_they_expire(
     bucket, proxy, large, without_keys, tmp_path
 ):
     signing = dict(zip(("aws_access_key_id", "aws_secret_access_key"), without_keys, strict=True))
-    sts = cli.need_module("boto3").Session(**signing).client("sts", endpoint_url=bucket.endpoint)
+    sts = cli.need_module("boto3").Session(**signing).client("sts", "us-east-1", endpoint_url=bucket.endpoint)
     sessions = [sts.assume_role(RoleArn="arn:aws:iam::1:role/made-up", RoleSessionName=name) for name in ("one", "two")]
     ends = [
         datetime.datetime.now(datetime.timezone(datetime.timedelta(hours=-7))) + datetime.timedelta(seconds=s)

@@ -25,14 +25,14 @@ def steps_in(run):
 
 
 @pytest.fixture(scope="module")
-def flags(text):
+def recipe(text):
     return [*TINY, "--train", text, "--val", text, "--val-every", 10, "--val-batches", 1, "--save-every", 10]
 
 
 @pytest.fixture(scope="module")
-def calm(tmp_path_factory, flags):
+def calm(tmp_path_factory, recipe):
     out = tmp_path_factory.mktemp("calm")
-    train(out, *flags, "--steps", 60)
+    train(out, *recipe, "--steps", 60)
     return out
 
 
@@ -42,14 +42,14 @@ def assert_ends_as(run, local, tmp_path):
 
 
 def test_every_command_reads_and_writes_a_bucket_and_leaves_nothing_on_the_disk(
-    bucket, flags, calm, text, tmp_path, monkeypatch
+    bucket, recipe, calm, text, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     run = bucket / "runs/a"
     bucket.write("data/1.txt", text.read_bytes())
     finished = train(
-        run, *[bucket / "data/*.txt" if one == text else one for one in flags], "--steps", 60
+        run, *[bucket / "data/*.txt" if one == text else one for one in recipe], "--steps", 60
     ).stdout.split()[-1]
     assert bucket.read(ckpt("latest", run).stdout.strip()) == step_file(calm, 60).read_bytes()
     assert "finished" in train(run).stdout
@@ -64,7 +64,7 @@ def test_every_command_reads_and_writes_a_bucket_and_leaves_nothing_on_the_disk(
     ckpt("diff", run, calm)
     ckpt("why", run)
     ckpt("report", run, "-o", bucket / "page.html")
-    assert b"val_loss" in bucket.read("page.html")
+    assert b"Finished at step 60" in bucket.read("page.html")
     ckpt("average", run, "--last", 2, "-o", bucket / "mean.ckpt")
     ckpt("edit", run, bucket / "wider.ckpt", "--resize", "wte.weight=300")
     train(bucket / "tuned", "--init", bucket / "mean.ckpt", "--train", text, "--batch", 2, "--seq", 8, "--steps", 2)
@@ -106,21 +106,21 @@ def test_a_folder_with_other_objects_is_not_replaced(bucket, calm):
 
 
 @pytest.mark.parametrize("way", ["bucket", "failing bucket", "mirror", "failing mirror"])
-def test_a_trainer_that_is_killed_at_random_and_moved_ends_as_a_local_one(bucket, proxy, flags, tmp_path, way):
-    flags = [*flags, "--steps", 300, "--keep", 2, "--keep-best", 1]
-    train(tmp_path / "calm", *flags)
+def test_a_trainer_that_is_killed_at_random_and_moved_ends_as_a_local_one(bucket, proxy, recipe, tmp_path, way):
+    recipe = [*recipe, "--steps", 300, "--keep", 2, "--keep-best", 1]
+    train(tmp_path / "calm", *recipe)
     if "failing" in way:
         proxy.fail_one_in_ten()
     dice, place = random.Random(1), ["run", "--mirror", bucket / "run"] if "mirror" in way else [bucket / "run"]
     for life in range(5):
         (folder := tmp_path / str(life)).mkdir()
         last = len(proxy.requests) + dice.randrange(25, 60)
-        with start(*place, *flags, cwd=folder) as process:
+        with start(*place, *recipe, cwd=folder) as process:
             while len(proxy.requests) < last and process.poll() is None:
                 time.sleep(0.001)
             process.kill()
             assert process.wait() in (0, -signal.SIGKILL), process.stderr.read()
-    train(*place, *flags, cwd=tmp_path)
+    train(*place, *recipe, cwd=tmp_path)
     assert "failing" not in way or proxy.faults > 10
     proxy.decide = lambda request: None
     assert_ends_as(bucket / "run", tmp_path / "calm", tmp_path)
@@ -128,8 +128,8 @@ def test_a_trainer_that_is_killed_at_random_and_moved_ends_as_a_local_one(bucket
     assert len([key for key in bucket.keys() if key.endswith(".ckpt")]) == len(steps(tmp_path / "calm"))  # noqa: SIM118
 
 
-def test_a_restarted_trainer_takes_over_at_once_and_the_old_one_stops(bucket, proxy, flags, calm, tmp_path):
-    with start(bucket / "run", *flags, "--steps", 10**6) as old:
+def test_a_restarted_trainer_takes_over_at_once_and_the_old_one_stops(bucket, proxy, recipe, calm, tmp_path):
+    with start(bucket / "run", *recipe, "--steps", 10**6) as old:
         proxy.decide = lambda request: old.send_signal(signal.SIGSTOP) if "step_00000030" in request.target else None
         os.waitpid(old.pid, os.WUNTRACED)
         proxy.decide = lambda request: None
@@ -142,26 +142,26 @@ def test_a_restarted_trainer_takes_over_at_once_and_the_old_one_stops(bucket, pr
 
 
 def test_an_upload_that_a_dead_writer_left_is_cleared(bucket, proxy, text):
-    flags = [*TINY, "--vocab", 60_000, "--train", text, "--steps", 1]
-    with start(bucket / "run", *flags) as process:
+    recipe = [*TINY, "--vocab", 60_000, "--train", text, "--steps", 1]
+    with start(bucket / "run", *recipe) as process:
         proxy.decide = lambda request: process.kill() if "partNumber=2" in request.target else None
         assert process.wait() == -signal.SIGKILL
     proxy.decide = lambda request: None
     [name] = json.loads(bucket.read(f"run/{HEAD}"))["uploads"]
     assert bucket.uploads(f"run/{name}")
-    train(bucket / "run", *flags)
+    train(bucket / "run", *recipe)
     assert not bucket.uploads(f"run/{name}") and len(bucket.keys()) == 2
 
 
 @pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
-def test_a_store_that_ignores_a_condition_is_refused(bucket, proxy, flags, header):
+def test_a_store_that_ignores_a_condition_is_refused(bucket, proxy, recipe, header):
     def ignore(request):
         if request.method == "PUT" and header.lower() in request.headers:
             bucket.write(f"run/{HEAD}", request.body)
             return 200, {"ETag": bucket.client.head_object(Bucket=bucket.name, Key=f"run/{HEAD}")["ETag"]}, b""
 
     proxy.decide = ignore
-    assert f"ignores {header}," in train(bucket / "run", *flags, "--steps", 1, code=3).stderr
+    assert f"ignores {header}," in train(bucket / "run", *recipe, "--steps", 1, code=3).stderr
 
 
 def test_rollback_pruning_and_damage_in_a_bucket(bucket, calm, tmp_path):
@@ -180,15 +180,15 @@ def test_rollback_pruning_and_damage_in_a_bucket(bucket, calm, tmp_path):
     assert steps_in(run) == [50, 60] and len(bucket.keys()) == 4
 
 
-def test_a_run_that_another_program_has_copied_is_read_and_never_begun_anew(bucket, calm, flags, tmp_path):
+def test_a_run_that_another_program_has_copied_is_read_and_never_begun_anew(bucket, calm, recipe, tmp_path):
     for name, data in contents(calm).items():
         bucket.write(f"uploaded/{name}", data)
-    assert "`ckpt copy`" in train(bucket / "uploaded", *flags, "--steps", 70, code=3).stderr
+    assert "`ckpt copy`" in train(bucket / "uploaded", *recipe, "--steps", 70, code=3).stderr
     ckpt("copy", bucket / "uploaded", bucket / "run")
     (tmp_path / "run").mkdir()
     for key in bucket.keys("run/"):
         (tmp_path / key).write_bytes(bucket.read(key))
-    assert "`ckpt copy`" in train(tmp_path / "run", *flags, "--steps", 70, code=3).stderr
+    assert "`ckpt copy`" in train(tmp_path / "run", *recipe, "--steps", 70, code=3).stderr
     assert_ends_as(tmp_path / "run", calm, tmp_path)
 
 
@@ -203,11 +203,11 @@ def test_copying_a_run_skips_what_is_there_and_leaves_out_damage(calm, tmp_path)
     assert "is ahead" in ckpt("copy", calm, backup).stderr and steps(backup)[-1] == 70
 
 
-def test_a_copy_replaces_neither_another_run_nor_another_file(calm, run, tmp_path):
-    other = shutil.copytree(run, tmp_path / "other")
+def test_a_copy_replaces_neither_another_run_nor_another_file(calm, finished, tmp_path):
+    other = shutil.copytree(finished, tmp_path / "other")
     assert "another run" in ckpt("copy", calm, other, code=3).stderr
     assert "the run itself" in ckpt("copy", other, f"{other}/../other/", code=2).stderr
-    assert contents(other) == contents(run)
+    assert contents(other) == contents(finished)
     ckpt("copy", step_file(calm, 10), f"{tmp_path}/new/")
     assert "--force" in ckpt("copy", step_file(calm, 20), step_file(tmp_path / "new", 10), code=3).stderr
     cli.flip(step_file(tmp_path / "new", 10), 9000)
@@ -215,8 +215,8 @@ def test_a_copy_replaces_neither_another_run_nor_another_file(calm, run, tmp_pat
     assert step_file(tmp_path / "new", 10).read_bytes() == step_file(calm, 10).read_bytes()
 
 
-def test_copying_a_live_run_gives_one_that_goes_on(flags, tmp_path):
-    with start(tmp_path / "run", *flags, "--steps", 10**6, "--keep", 1) as process:
+def test_copying_a_live_run_gives_one_that_goes_on(recipe, tmp_path):
+    with start(tmp_path / "run", *recipe, "--steps", 10**6, "--keep", 1) as process:
         try:
             wait_for(tmp_path / "run/log.jsonl", process)
             while not list((tmp_path / "run").glob("DONE_????????")):
@@ -227,13 +227,13 @@ def test_copying_a_live_run_gives_one_that_goes_on(flags, tmp_path):
             process.kill()
     last = steps(tmp_path / "copy")[-1] + 10
     train(tmp_path / "copy", "--steps", last)
-    train(tmp_path / "calm", *flags, "--steps", last)
+    train(tmp_path / "calm", *recipe, "--steps", last)
     assert_same_end(tmp_path / "copy", tmp_path / "calm")
 
 
-def test_a_mirror_that_lags_never_undoes_a_rollback(flags, tmp_path):
+def test_a_mirror_that_lags_never_undoes_a_rollback(recipe, tmp_path):
     run, mirror = tmp_path / "run", ["--mirror", tmp_path / "mirror"]
-    train(run, *mirror, *flags, "--steps", 60)
+    train(run, *mirror, *recipe, "--steps", 60)
     ckpt("rollback", run, 20)
     ckpt("prune", run)
     assert "Resumed from step 20" in train(run, *mirror, "--steps", 40, "--lr", 0.01, "--allow-change").stderr
@@ -245,7 +245,7 @@ def test_a_mirror_that_lags_never_undoes_a_rollback(flags, tmp_path):
     assert "Resumed from step 10" in train(run, *mirror, "--allow-change").stderr
 
 
-def test_a_resume_takes_the_newest_usable_step_of_either(flags, calm, tmp_path):
+def test_a_resume_takes_the_newest_usable_step_of_either(recipe, calm, tmp_path):
     run, mirror = shutil.copytree(calm, tmp_path / "run"), shutil.copytree(calm, tmp_path / "mirror")
     for folder, step in ((run, 60), (run, 50), (mirror, 60)):
         cli.flip(step_file(folder, step), 9000)
@@ -254,25 +254,25 @@ def test_a_resume_takes_the_newest_usable_step_of_either(flags, calm, tmp_path):
     cli.validate(mirror)
     for step in steps(mirror):
         cli.flip(step_file(mirror, step), 9000)
-    assert "none is usable" in train(tmp_path / "new", "--mirror", mirror, *flags, "--steps", 60, code=1).stderr
+    assert "none is usable" in train(tmp_path / "new", "--mirror", mirror, *recipe, "--steps", 60, code=1).stderr
 
 
-def test_another_runs_mirror_is_refused(flags, run, calm, tmp_path):
-    other = shutil.copytree(run, tmp_path / "other")
+def test_another_runs_mirror_is_refused(finished, calm, tmp_path):
+    other = shutil.copytree(finished, tmp_path / "other")
     assert "another run" in train(shutil.copytree(calm, tmp_path / "run"), "--mirror", other, code=3).stderr
-    assert contents(other) == contents(run)
+    assert contents(other) == contents(finished)
 
 
-def test_a_mirror_that_is_down_stalls_nothing_and_catches_up(bucket, proxy, flags, tmp_path, monkeypatch):
+def test_a_mirror_that_is_down_stalls_nothing_and_catches_up(bucket, proxy, recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    run, flags = tmp_path / "run", [*flags, "--mirror", bucket / "run", "--keep", 2]
+    run, recipe = tmp_path / "run", [*recipe, "--mirror", bucket / "run", "--keep", 2]
     proxy.decide = lambda request: error(503, "SlowDown")
-    assert "must not begin anew" in train(run, *flags, "--steps", 10, code=3).stderr
-    train(run, *flags[:-4], "--steps", 10)
-    assert "may lack the last steps" in train(run, *flags, "--steps", 30).stderr and steps(run) == [20, 30]
-    with start(run, *flags, "--steps", 10**6) as process:
+    assert "must not begin anew" in train(run, *recipe, "--steps", 10, code=3).stderr
+    train(run, *recipe[:-4], "--steps", 10)
+    assert "may lack the last steps" in train(run, *recipe, "--steps", 30).stderr and steps(run) == [20, 30]
+    with start(run, *recipe, "--steps", 10**6) as process:
         try:
-            for kind, count in (("mirror_failed", 5), ("mirror_recovered", 1)):
+            for kind, count in (("mirror_failed", 3), ("mirror_recovered", 1)):
                 while (run / "events.jsonl").read_text().count(kind) < count:
                     assert process.poll() is None
                     time.sleep(0.01)

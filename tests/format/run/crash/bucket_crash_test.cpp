@@ -280,7 +280,7 @@ std::pair<bool, bool> overlap(int pause_at, bool after_effect, int wake_at) {
     CHECK((done || done.error().code == Code::Locked));
   };
   Job second(connect([&](const StoreRequest& request) {
-               if (has_taken_over && second_count++ == wake_at) wake();
+               if (has_taken_over && first.valid() && second_count++ == wake_at) wake();
                Result<StoreReply> reply = bucket.apply(request);
                has_taken_over |= reply && request.kind == StoreRequest::Kind::put;
                return reply;

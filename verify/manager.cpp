@@ -13,6 +13,7 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
 
 Result<std::unique_ptr<RunManager>> RunManager::open(FileSystem& fs, const Path& folder, OnEvent on_event, Ranks& ranks,
                                                      const Path& mirror, const Work& work) {
+  CKPT_TRY(agree(ranks, mirror.empty() ? Status() : check_other_place(folder, mirror)));
   const RunOptions options{.check = check_health, .on_event = std::move(on_event)};
   std::unique_ptr<RunFolder> opened =
       CKPT_TRY(agree(ranks, ranks.leads() ? RunFolder::open(fs, folder, options) : nullptr));

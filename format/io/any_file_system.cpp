@@ -57,8 +57,9 @@ class AnyFileSystem final : public FileSystem {
 bool is_url(const Path& path) {
   const std::string_view text = path.native();
   const std::size_t colon = text.find("://");
-  return is_s3_url(path) || (colon != text.npos && colon > 0 &&
-                             boost::all(text.substr(0, colon), boost::is_alnum(std::locale::classic())));
+  return is_s3_url(path) ||
+         (colon != text.npos && colon > 0 &&
+          boost::all(text.substr(0, colon), boost::is_alnum(std::locale::classic()) || boost::is_any_of(" \t\"'")));
 }
 
 Path absolute_path(const Path& path) { return is_url(path) ? path : std::filesystem::absolute(path); }

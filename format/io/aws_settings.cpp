@@ -9,10 +9,13 @@
 #include <cstdio>
 #include <cstring>
 #include <ctime>
+#include <future>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "format/base/json_value.h"
+#include "format/base/parallel.h"
 #include "format/base/value_access.h"
 #include "format/io/files.h"
 #include "format/io/per_process.h"
@@ -141,16 +144,37 @@ Result<ExpiringKeys> run_credential_process(const std::string& command, const st
 
 Result<AwsKeys> keys_of_process(const std::string& command, const std::string& origin, bool expired) {
   constexpr double kSecondsToRetry = 10;
+  constexpr std::chrono::minutes kPatience(2);
   struct Known {
     std::mutex mutex;
     std::map<std::string, ExpiringKeys> by_command;
+    std::map<std::string, std::shared_future<Result<ExpiringKeys>>> running;
   };
   auto& all = per_process<Known>();
-  const std::lock_guard lock(all.mutex);
+  std::unique_lock lock(all.mutex);
   ExpiringKeys& known = all.by_command[origin + command];
   const auto now = static_cast<double>(std::time(nullptr));
   if (now < known.renew_at && !expired) return known.keys;
-  const Result<ExpiringKeys> fresh = run_credential_process(command, origin, now);
+  // On a thread that nobody joins, so that a command which hangs can be left behind.
+  auto& running = all.running[origin + command];
+  if (!running.valid()) {
+    std::packaged_task<Result<ExpiringKeys>()> task([=] { return run_credential_process(command, origin, now); });
+    running = task.get_future();
+    std::thread(std::move(task)).detach();
+  }
+  const auto answer = running;
+  lock.unlock();
+  const auto end = std::chrono::steady_clock::now() + kPatience;
+  bool has_answered = false;
+  CKPT_TRY(Interruptible::wait([&](std::chrono::milliseconds patience) {
+    has_answered = answer.wait_for(patience) == std::future_status::ready;
+    return has_answered || std::chrono::steady_clock::now() > end;
+  }));
+  const Result<ExpiringKeys> fresh =
+      has_answered ? answer.get()
+                   : fail(Code::PermissionDenied, "{} has not ended within {} minutes.", origin, kPatience.count());
+  lock.lock();
+  running = {};
   if (fresh) return (known = *fresh).keys;
   if (now < known.expires_at && !expired) {
     known.renew_at = std::min(now + kSecondsToRetry, known.expires_at);

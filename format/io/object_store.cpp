@@ -4,6 +4,7 @@
 #include <random>
 
 #include "format/base/parallel.h"
+#include "format/io/progress.h"
 
 namespace ckpt {
 
@@ -12,17 +13,22 @@ Result<StoreReply> ObjectStore::send(const StoreRequest& request) {
   const unsigned most = std::min(settings.attempts, is_down_                ? 2
                                                     : request.attempts != 0 ? request.attempts
                                                                             : settings.attempts);
+  const auto began = std::chrono::steady_clock::now();
   std::chrono::duration<double> pause = settings.first_pause;
   for (unsigned number = 1;; ++number, pause = std::min(2 * pause, kLongestPause)) {
     Result<StoreReply> reply = at(request.path.native(), attempt(request, number));
     if (reply) reply->attempts += number - 1;
-    if (reply || reply.error().code == Code::NotFound) is_down_ = false;
+    if (reply || reply.error().code == Code::NotFound) is_down_ = has_told_ = false;
     if (reply || reply.error().code != Code::Interrupted) return reply;
-    if (number >= most) {
+    // Attempts that stall take longer than their pauses do.
+    if (number >= most || (number >= 3 && std::chrono::steady_clock::now() - began > most * std::chrono::seconds(8))) {
       if (request.attempts == 0) is_down_ = true;
       reply.error().code = Code::IoError;
       if (number > 1) reply.error().message += say(" It was tried {} times.", number);
       return reply;
+    }
+    if (std::chrono::steady_clock::now() - began > std::chrono::seconds(5) && !has_told_.exchange(true)) {
+      tell_progress(say("{}: still trying, since ", request.path.native()) + reply.error().message);
     }
     // So that the ranks of a job that is throttled do not all come back at once.
     std::random_device random;

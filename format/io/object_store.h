@@ -83,7 +83,7 @@ class ObjectStore {
   // Fails with Interrupted if another attempt may succeed, and with NotFound for a key or an upload that is not there.
   [[nodiscard]] virtual Result<StoreReply> attempt(const StoreRequest& request, unsigned number) = 0;
 
-  std::atomic<bool> is_down_ = false;
+  std::atomic<bool> is_down_ = false, has_told_ = false;
 };
 
 // No writer takes so long.

@@ -12,6 +12,10 @@ std::atomic<void (*)(std::string_view)> progress_shower = nullptr;
 
 void show_progress(void (*show)(std::string_view line)) { progress_shower = show; }
 
+void tell_progress(std::string_view line) {
+  if (const auto show = progress_shower.load()) show(line);
+}
+
 void TransferProgress::add(const Path& path, std::uint64_t bytes, std::uint64_t object_bytes) {
   using namespace std::chrono_literals;
   const std::lock_guard lock(mutex_);
@@ -21,12 +25,11 @@ void TransferProgress::add(const Path& path, std::uint64_t bytes, std::uint64_t 
     bytes_ = 0;
   }
   bytes_ += bytes;
-  const auto show = progress_shower.load();
-  if (show == nullptr || bytes_ < 1 << 20 || now - told_ < std::clamp<Clock::duration>(told_ - began_, 5s, 60s)) return;
+  if (bytes_ < 1 << 20 || now - told_ < std::clamp<Clock::duration>(told_ - began_, 5s, 60s)) return;
   told_ = now;
   const double rate = static_cast<double>(bytes_) / std::chrono::duration<double>(now - began_).count();
-  show(say("{}: {} {} so far, at {}/s. The object has {}.", path.native(), verb_, human_bytes(bytes_),
-           human_bytes(static_cast<std::uint64_t>(rate)), human_bytes(object_bytes)));
+  tell_progress(say("{}: {} {} so far, at {}/s. The object has {}.", path.native(), verb_, human_bytes(bytes_),
+                    human_bytes(static_cast<std::uint64_t>(rate)), human_bytes(object_bytes)));
 }
 
 }  // namespace ckpt

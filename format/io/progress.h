@@ -10,6 +10,8 @@ namespace ckpt {
 
 // From now on the function is given each such line, on any thread.
 void show_progress(void (*show)(std::string_view line));
+// Hands it a line about another long wait.
+void tell_progress(std::string_view line);
 
 // It speaks after five seconds, and then less and less often, down to once a minute. Thread-safe.
 class TransferProgress {

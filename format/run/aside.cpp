@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "format/io/files.h"
-#include "format/io/temporary.h"
 #include "format/run/line_log.h"
 #include "format/run/survey.h"
 
@@ -138,7 +137,7 @@ Status finish_rollback(FileSystem& fs, const Path& folder, const Listing& listin
   CKPT_TRY(fs.sync_folder(target));
   CKPT_TRY(cut_log_into(fs, folder, intent.step, target));
   std::vector<Rollback> rollbacks = CKPT_TRY(read_rollbacks(fs, folder));
-  rollbacks.push_back({intent.step, random_hex()});
+  if (std::ranges::count(rollbacks, intent.id, &Rollback::id) == 0) rollbacks.push_back({intent.step, intent.id});
   CKPT_TRY(publish_text(fs, folder / kRollbacksName, encode_rollbacks(rollbacks)));
   CKPT_TRY(fs.sync_folder(folder));
   // If a power cut brings the intent back, it finds nothing left to do: a resume syncs the folder before any save.

@@ -1,6 +1,7 @@
 // A run's steps in a folder, by rename, fsync and a lock.
 #include <utility>
 
+#include "format/io/temporary.h"
 #include "format/run/aside.h"
 #include "format/run/line_log.h"
 #include "format/run/ownership.h"
@@ -53,7 +54,7 @@ class FolderStore final : public StepStore {
     CKPT_TRY(read_rollbacks(fs, path()));
     std::vector<std::string> taken;
     if (CKPT_TRY(fs.entry(aside)) != Entry::none) taken = CKPT_TRY(fs.list(aside));
-    listing.intent = Intent{step, next_rollback_name(taken)};
+    listing.intent = Intent{step, next_rollback_name(taken), random_hex()};
     CKPT_TRY(write_atomically(fs, path() / kIntentName, encode_intent(*listing.intent)));
     CKPT_TRY(finish_rollback(fs, path(), listing));
     return aside / listing.intent->folder;

@@ -14,15 +14,16 @@ Failure contended(const Path& folder) {
   return at(folder.native(), fail(Code::Locked, "others keep changing the run's head. Stop them, and try again."));
 }
 
-// A head would hide a run's folder that another program has uploaded.
-Status check_is_free(FileSystem& fs, const Path& folder) {
+}  // namespace
+
+Status check_head_is_not_lost(FileSystem& fs, const Path& folder) {
   const Entry entry = CKPT_TRY(fs.entry(folder));
   if (entry == Entry::file)
     return at(folder.native(), fail(Code::AlreadyExists, "this is an object; a run needs a prefix."));
   if (entry == Entry::none) return {};
   for (const std::string& name : fs.list(folder).value_or(std::vector<std::string>())) {
     if (name == kRunHeadName || (step_named(name).files.empty() && !is_object_name(name))) continue;
-    if (CKPT_TRY(read_run_head(fs, folder))) return {};  // another writer has just begun
+    if (CKPT_TRY(read_run_head(fs, folder))) return {};  // perhaps another writer has just begun
     return at(folder.native(),
               fail(Code::AlreadyExists,
                    "this has {} but no {}, so a run would begin anew. If it is a run's folder that was uploaded as it "
@@ -32,14 +33,12 @@ Status check_is_free(FileSystem& fs, const Path& folder) {
   return {};
 }
 
-}  // namespace
-
 Result<HeadWriter> HeadWriter::take_over(FileSystem& fs, const Path& folder) {
   HeadWriter self(fs, folder, CKPT_TRY(fs.store_of(folder)));
   self.writer_ = random_hex();
   for (int conflicts = 0; conflicts < kMostConflicts; ++conflicts) {
     const std::optional<RunHead> found = CKPT_TRY(read_run_head(fs, folder));
-    if (!found) CKPT_TRY(check_is_free(fs, folder));
+    if (!found) CKPT_TRY(check_head_is_not_lost(fs, folder));
     RunHead next = found.value_or(RunHead{.run = random_hex()});
     if (next.writer != self.writer_) {  // or else only the reply was lost
       next.writer = self.writer_;

@@ -6,6 +6,9 @@
 
 namespace ckpt {
 
+// Fails with AlreadyExists if the prefix has steps but no head, which a new head would hide.
+[[nodiscard]] Status check_head_is_not_lost(FileSystem& fs, const Path& folder);
+
 // One call at a time.
 class HeadWriter {
  public:

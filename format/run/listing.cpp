@@ -62,8 +62,8 @@ StepNames step_named(const std::string& name) {
 }
 
 const StepNames* Listing::find(std::uint64_t step) const {
-  const auto found = std::ranges::find(steps, step, &StepNames::step);
-  return found == steps.end() ? nullptr : &*found;
+  const auto found = std::ranges::lower_bound(steps, step, {}, &StepNames::step);
+  return found == steps.end() || found->step != step ? nullptr : &*found;
 }
 
 Result<Listing> list_run(FileSystem& fs, const Path& folder) {
@@ -134,13 +134,14 @@ Result<Marker> decode_marker(std::string_view text, std::uint64_t step) {
 }
 
 std::string encode_intent(const Intent& intent) {
-  return Json{{"step", intent.step}, {"folder", intent.folder}}.dump() + "\n";
+  return Json{{"step", intent.step}, {"folder", intent.folder}, {"id", intent.id}}.dump() + "\n";
 }
 
 Result<Intent> decode_intent(std::string_view text) {
   const Json object = parse_whole(text);
   if (has(object, "step", Json::value_t::number_unsigned) && has(object, "folder", Json::value_t::string)) {
-    const Intent intent{object["step"], object["folder"]};
+    const Intent intent{object["step"], object["folder"],
+                        object[has(object, "id", Json::value_t::string) ? "id" : "folder"]};
     if (rollback_number(intent.folder)) return intent;
   }
   return fail(Code::MalformedRunFile, "the record of a rollback is damaged. Delete it, and roll back again.");

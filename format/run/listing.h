@@ -55,6 +55,7 @@ struct StepNames {
 struct Intent {
   std::uint64_t step = 0;
   std::string folder;
+  std::string id;  // for its line in rollbacks.jsonl
   bool operator==(const Intent&) const = default;
 };
 

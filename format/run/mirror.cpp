@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "format/io/progress.h"
 #include "format/run/ownership.h"
 
 namespace ckpt {
@@ -43,13 +44,18 @@ void Mirror::stop() {
 }
 
 void Mirror::catch_up() {
+  constexpr std::chrono::seconds kQuietWait(3);
   if (!thread_.valid() || stopped_) return;
   std::unique_lock lock(mutex_);
   const std::uint64_t wanted = ++changes_;
   is_awaited_ = true;
   changed_.notify_all();
   lock.unlock();
+  std::chrono::milliseconds waited{0};
   std::ignore = Interruptible::wait([&](std::chrono::milliseconds patience) {
+    if (waited < kQuietWait && (waited += patience) >= kQuietWait) {
+      tell_progress(say("Waiting for the mirror {} to get the last steps. Ctrl-C gives that up.", path_.native()));
+    }
     std::unique_lock waiting(mutex_);
     return changed_.wait_for(waiting, patience, [&] { return attempted_ >= wanted || stopped_; });
   });
@@ -73,9 +79,10 @@ void Mirror::keep_up() {
     if (stopped_) return;
     const std::uint64_t changes = changes_;
     const Retention policy = policy_;
+    const std::set<std::uint64_t> spoiled = spoiled_;
     if (std::exchange(has_resumed_anew_, false)) opened_.copy.reset();
     lock.unlock();
-    const Status pushed = push(policy);
+    const Status pushed = push(policy, spoiled);
     note_outcome(pushed);
     lock.lock();
     attempted_ = changes;
@@ -92,7 +99,10 @@ void Mirror::note_outcome(const Status& pushed) {
   const std::optional<Code> before =
       std::exchange(failing_, pushed ? std::nullopt : std::optional(pushed.error().code));
   if (!pushed) opened_.copy.reset();
-  if (failing_ == before || failing_ == Code::Cancelled) return;
+  const auto now = std::chrono::steady_clock::now();
+  const bool is_news = failing_ != before || (failing_ && now - warned_at_ > std::chrono::minutes(30));
+  if (!is_news || failing_ == Code::Cancelled) return;
+  warned_at_ = now;
   const std::vector<StepRecord> records = run_index_.records();
   const std::uint64_t step = records.empty() ? 0 : records.back().step;
   if (pushed) return tell({"mirror_recovered", step, "The mirror has caught up."});
@@ -100,9 +110,17 @@ void Mirror::note_outcome(const Status& pushed) {
         failing_});
 }
 
-Status Mirror::push(const Retention& policy) {
+Status Mirror::push(const Retention& policy, const std::set<std::uint64_t>& spoiled) {
+  if (!opened_.store) CKPT_TRY(check_same_run(run_.files(), run_.path(), *fs_, path_));
+  if (!opened_.copy) {
+    if (const std::optional<std::uint64_t> ahead =
+            CKPT_TRY(step_ahead(run_.files(), run_.path(), *fs_, path_, spoiled))) {
+      return at(path_.native(),
+                fail(Code::StepNotNewer,
+                     "it has step {}, which is newer than the run's. A new start would go on from there.", *ahead));
+    }
+  }
   if (!opened_.store) {
-    CKPT_TRY(check_same_run(run_.files(), run_.path(), *fs_, path_));
     CKPT_TRY(check_flags_are_ours(*fs_, path_));
     opened_.store = CKPT_TRY(StepStore::open(*fs_, path_));
   }
@@ -113,12 +131,14 @@ Status Mirror::push(const Retention& policy) {
     opened_.index.reset();
     opened_.damaged.clear();
   }
-  const RunCopy::Plan plan = CKPT_TRY(opened_.copy->plan());
-  if (plan.ahead) {
-    return at(path_.native(),
-              fail(Code::StepNotNewer,
-                   "it has step {}, which is newer than the run's. A new start would go on from there.", *plan.ahead));
+  if (!spoiled.empty()) {
+    CKPT_TRY(opened_.copy->look());
+    CKPT_TRY(opened_.copy->set_aside([&](const StepNames& names) { return spoiled.contains(names.step); }));
+    opened_.index.reset();
+    const std::lock_guard lock(mutex_);
+    std::erase_if(spoiled_, [&](std::uint64_t step) { return spoiled.contains(step); });
   }
+  const RunCopy::Plan plan = CKPT_TRY(opened_.copy->plan());
   const std::vector<StepRecord> scored = run_index_.records();  // before the log that has these scores is copied
   CKPT_TRY(opened_.copy->copy_texts());
   if (!opened_.index || plan.has_set_aside) {

@@ -22,7 +22,8 @@ class Mirror {
   ~Mirror() { stop(); }
 
   // Before the run's first resume. It brings the mirror's rollbacks; its newest healthy step, if the run has none as
-  // new; and its best ones. A mirror that cannot be read is only a warning if the run has steps.
+  // new; and its best ones. A mirror that cannot be read is only a warning if the run has steps. Another run's is an
+  // error.
   [[nodiscard]] Status fetch_newest(const Work& work);
   // Whether it has brought that step, if the run lacks it.
   [[nodiscard]] bool fetch(std::uint64_t step, const Work& work);
@@ -50,9 +51,10 @@ class Mirror {
 
   Result<bool> fetch_first(RunCopy& copy, const std::function<bool(std::uint64_t)>& wanted, bool with_texts);
   bool fetch_if_reachable(const std::function<bool(std::uint64_t)>& wanted, const Work& work);
+  Status fetch_at_start(const Work& work, bool has_steps);
   Status fetch_best(RunCopy& copy);
   void keep_up();
-  Status push(const Retention& policy);
+  Status push(const Retention& policy, const std::set<std::uint64_t>& spoiled);
   Status push_step(const Marker& step, const std::vector<StepRecord>& scored);
   void note_outcome(const Status& pushed);
   void tell(Event event);
@@ -66,12 +68,14 @@ class Mirror {
   bool is_readable_ = false;
   std::set<std::uint64_t> fetched_;
 
-  Opened opened_;  // these two are the thread's
+  Opened opened_;  // these three are the thread's
   std::optional<Code> failing_;
+  std::chrono::steady_clock::time_point warned_at_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Retention policy_;
+  std::set<std::uint64_t> spoiled_;  // the mirror's steps that have turned out to be damaged
   bool has_resumed_anew_ = false, is_awaited_ = false;
   std::uint64_t changes_ = 0, attempted_ = 0, copied_ = 0;  // the last two are counts of changes
   std::vector<Event> events_;

@@ -1,6 +1,7 @@
 // The half of Mirror that brings steps back from it.
 #include <algorithm>
 
+#include "format/run/head_writer.h"
 #include "format/run/mirror.h"
 
 namespace ckpt {
@@ -26,15 +27,20 @@ Result<bool> Mirror::fetch_first(RunCopy& copy, const std::function<bool(std::ui
     if (!wanted(names.step) || !fetched_.insert(names.step).second) continue;
     const Result<Marker> marker = read_marker(*fs_, path_, names);
     if (marker && !marker->healthy) continue;
-    if (std::exchange(with_texts, false)) CKPT_TRY(copy.copy_texts());
+    if (std::exchange(with_texts, false)) {
+      CKPT_TRY(copy.set_aside_other_branch());
+      CKPT_TRY(copy.copy_texts());
+    }
     const Result<std::optional<StepNames>> copied = copy.copy_step(names.step);
     if (!copied && fault_of(copied.error().code) != Fault::rejected) return Failure(copied.error());
     if (!copied) {
       tell({"skipped", names.step, say("Skipped step {} of the mirror: ", names.step) + describe(copied.error()),
             copied.error().code});
+      const std::lock_guard lock(mutex_);
+      spoiled_.insert(names.step);
     } else if (!*copied) {
       return at(path_.native(),
-                fail(Code::Locked, "another writer has just pruned step {}. Stop it, and try again.", names.step));
+                fail(Code::Locked, "another job is writing to this mirror, and has just pruned step {}.", names.step));
     } else {
       tell({"fetched", names.step, say("Fetched step {} from the mirror.", names.step)});
       return true;
@@ -60,32 +66,43 @@ Status Mirror::fetch_best(RunCopy& copy) {
   return {};
 }
 
-Status Mirror::fetch_newest(const Work& work) {
-  const bool has_steps = !CKPT_TRY(list_run(run_.files(), run_.path())).steps.empty();
-  const auto check = [&] { return check_same_run(run_.files(), run_.path(), *fs_, path_); };
-  if (Status same = has_steps ? ask_briefly(check, work) : check(); !same) {
-    const Code code = same.error().code;
-    if (!has_steps)
-      same.error().message += " The run has no step of its own, and must not begin anew if the mirror has one.";
-    if (!has_steps || code == Code::Cancelled || code == Code::AlreadyExists || code == Code::BadUsage) return same;
-    tell({"mirror_failed", 0,
-          "The mirror cannot be read, so the run goes on from its own steps: " + describe(same.error()), code});
-    return {};
-  }
-  CKPT_TRY(run_.recover());
+Status Mirror::fetch_at_start(const Work& work, bool has_steps) {
   RunCopy copy(*fs_, path_, run_, work);
-  if (const std::optional<std::uint64_t> step = CKPT_TRY(copy.look())) {
-    tell({"rolled_back", *step,
-          say("The mirror was rolled back to step {}, so the run's later steps are set aside.", *step)});
-  }
+  const auto look = [&]() -> Status {
+    CKPT_TRY(check_same_run(run_.files(), run_.path(), *fs_, path_));
+    CKPT_TRY(run_.recover());
+    if (const std::optional<std::uint64_t> step = CKPT_TRY(copy.look())) {
+      tell({"rolled_back", *step,
+            say("The mirror was rolled back to step {}, so the run's later steps are set aside.", *step)});
+    }
+    return {};
+  };
+  CKPT_TRY(has_steps ? ask_briefly(look, work) : look());
   is_readable_ = true;
   const std::vector<StepNames>& own = copy.destination().steps;
-  const auto is_newer = [&](std::uint64_t step) { return own.empty() || step > own.back().step; };
+  if (own.empty() && copy.offered().empty() && is_url(path_)) CKPT_TRY(check_head_is_not_lost(*fs_, path_));
+  const auto newest = own.empty() ? std::nullopt : std::optional(own.back().step);
+  const auto is_newer = [&](std::uint64_t step) { return step > newest; };
   if (!CKPT_TRY(fetch_first(copy, is_newer, true)) && own.empty() && !copy.offered().empty()) {
-    return at(path_.native(),
-              fail(Code::NoUsableStep, "the mirror has steps, but none is usable. Start again in another place."));
+    return at(path_.native(), fail(Code::NoUsableStep, "the mirror has steps, but none is usable."));
   }
   return fetch_best(copy);
+}
+
+Status Mirror::fetch_newest(const Work& work) {
+  const auto has_steps = [&] { return !list_run(run_.files(), run_.path()).value_or(Listing()).steps.empty(); };
+  Status fetched = fetch_at_start(work, has_steps());
+  if (fetched) return {};
+  const Code code = fetched.error().code;
+  if (code == Code::Cancelled || code == Code::AlreadyExists) return fetched;
+  if (!has_steps()) {
+    fetched.error().message += " The run has no step of its own, and must not begin anew if the mirror has one.";
+    return fetched;
+  }
+  is_readable_ = false;
+  tell({"mirror_failed", 0,
+        "The mirror cannot be read, so the run goes on from its own steps: " + describe(fetched.error()), code});
+  return {};
 }
 
 bool Mirror::fetch_if_reachable(const std::function<bool(std::uint64_t)>& wanted, const Work& work) {

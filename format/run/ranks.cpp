@@ -59,7 +59,7 @@ Result<std::string> reduce(Ranks& ranks, std::string mine, const Combine& combin
   const unsigned me = ranks.rank();
   for (unsigned reach = 1; reach < reach_in_tree(ranks) && me + reach < ranks.size(); reach *= 2) {
     std::string upper = CKPT_TRY(pass(ranks, {}, std::nullopt, me + reach));
-    mine = combine ? combine(std::move(mine), std::move(upper)) : std::move(mine) + upper;
+    mine = combine ? combine(std::move(mine), std::move(upper)) : std::move(mine.append(upper));
   }
   if (ranks.leads()) return mine;
   return pass(ranks, writable_bytes_of(mine), me - reach_in_tree(ranks), std::nullopt);

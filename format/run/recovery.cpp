@@ -1,6 +1,7 @@
 // The half of RunFolder that goes back to a step: resume and rollback.
 #include <utility>
 
+#include "format/io/temporary.h"
 #include "format/run/joint_reading.h"
 #include "format/run/run_folder.h"
 
@@ -117,7 +118,11 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
 
 Result<std::optional<Path>> RunFolder::go_back(Listing& listing, std::uint64_t step) {
   const std::optional<Path> moved_to = CKPT_TRY(store_->roll_back(listing, step));
-  if (!moved_to) return moved_to;
+  if (!moved_to) {  // a copy of the run may have later steps all the same
+    std::vector<Rollback> rollbacks = CKPT_TRY(read_rollbacks(fs_, folder_));
+    rollbacks.push_back({step, random_hex()});
+    return store_->put_text(kRollbacksName, encode_rollbacks(rollbacks)).map([] { return std::optional<Path>(); });
+  }
   record({"rolled_back", step,
           say("Rolled back to step {}; the later steps {}.", step,
               *moved_to == folder_ ? "keep their keys, but no longer count"

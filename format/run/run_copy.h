@@ -11,14 +11,22 @@
 
 namespace ckpt {
 
-// Fails with AlreadyExists if both have steps, and their first events show that they are two runs.
+// Fails with BadUsage if the two paths name one place.
+[[nodiscard]] Status check_other_place(const Path& from, const Path& to);
+
+// Fails with AlreadyExists if both have steps or rollbacks, and their first events show that they are two runs.
 [[nodiscard]] Status check_same_run(FileSystem& from_fs, const Path& from, FileSystem& to_fs, const Path& to);
+
+// The destination's newest step that may be usable, if the source has none as new and no rollback that voids it. Ask
+// before opening the destination, which in a bucket stops its writer. `damaged` are steps of the destination.
+[[nodiscard]] Result<std::optional<std::uint64_t>> step_ahead(FileSystem& from_fs, const Path& from, FileSystem& to_fs,
+                                                              const Path& to,
+                                                              const std::set<std::uint64_t>& damaged = {});
 
 class RunCopy {
  public:
   struct Plan {
-    std::vector<Marker> missing;         // the source's steps that the destination lacks, newest first
-    std::optional<std::uint64_t> ahead;  // the destination's newest healthy step, if the source has none as new
+    std::vector<Marker> missing;  // the source's steps that the destination lacks, newest first
     bool has_set_aside = false;
   };
 
@@ -34,8 +42,14 @@ class RunCopy {
   [[nodiscard]] const std::vector<StepNames>& offered() const { return offered_; }
   [[nodiscard]] const Listing& destination() const { return destination_; }
 
-  // Looks. Unhealthy steps of the destination that are newer than all of the source's go aside, as at a resume.
+  // Looks, for a destination that is not ahead. Its steps after the source's newest go aside, as at a resume.
   [[nodiscard]] Result<Plan> plan();
+
+  // Of a source that has gone on elsewhere from an earlier step, before copy_texts(): the destination's steps since
+  // then lead to none of the source's.
+  [[nodiscard]] Status set_aside_other_branch();
+  // Those of the destination's steps, durably. Returns whether there were any.
+  [[nodiscard]] Result<bool> set_aside(const std::function<bool(const StepNames&)>& leaves);
 
   // Before the steps that look() has found, so that each has its lines.
   [[nodiscard]] Status copy_texts();

@@ -165,11 +165,9 @@ std::vector<std::uint64_t> StepIndex::surplus() {
   for (std::size_t place = 0; place < reasons.size(); ++place) {
     const StepNames& names = names_[place];
     if (reasons[place].any()) continue;
-    if (names.listed) {
-      steps.push_back(names.step);
-    } else if (fs_.entry(folder_ / names.markers.front()) == Entry::none) {
+    if (!names.listed && fs_.entry(folder_ / names.markers.front()) == Entry::none) {
       gone.push_back(names.step);
-    } else if (is_ours_to_delete(names) && !fs_.is_locked(folder_ / step_file_name(names.step))) {
+    } else if (names.listed || (is_ours_to_delete(names) && !fs_.is_locked(folder_ / step_file_name(names.step)))) {
       steps.push_back(names.step);
     }
   }

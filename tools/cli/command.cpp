@@ -7,6 +7,7 @@ namespace ckpt::cli {
 namespace {
 
 std::atomic<int> signal_number = 0;
+std::atomic<int> ctrl_c_count = 0;
 
 }  // namespace
 
@@ -86,6 +87,7 @@ Argument required(Argument argument) {
 
 void catch_signal(int number) {
   std::signal(number, [](int caught) {
+    if (caught == SIGINT) ++ctrl_c_count;
     int none = 0;
     signal_number.compare_exchange_strong(none, caught);
   });
@@ -97,6 +99,10 @@ Work until_signal(unsigned threads) {
 }
 
 Status check_signal() { return signal_number != 0 ? fail(Code::Cancelled, "stopped; nothing was written.") : Status(); }
+
+std::function<Status()> until_next_ctrl_c() {
+  return [before = ctrl_c_count.load()] { return ctrl_c_count != before ? check_signal() : Status(); };
+}
 
 int caught_signal() { return signal_number; }
 

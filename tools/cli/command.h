@@ -60,6 +60,8 @@ void catch_signal(int number);
 [[nodiscard]] int caught_signal();
 // Fails with Cancelled once one has.
 [[nodiscard]] Status check_signal();
+// A poll that fails once Ctrl-C is pressed from now on.
+[[nodiscard]] std::function<Status()> until_next_ctrl_c();
 
 [[nodiscard]] std::unique_ptr<Command> average_command();
 [[nodiscard]] std::unique_ptr<Command> bench_command();

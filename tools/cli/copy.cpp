@@ -19,7 +19,8 @@ class CopyCommand final : public Command {
   std::vector<Argument> arguments() override {
     return {positional("SRC", source_, "A checkpoint in any format, or a run"),
             positional("DST", destination_, "The file, folder or run to make, or to bring up to date"),
-            flag("--force", replace_, "Replace another checkpoint that has DST's name"), threads_option(threads_)};
+            flag("--force", replace_, "Verify what is there; replace damage, or another checkpoint of that name"),
+            threads_option(threads_)};
   }
 
   Result<int> run() override {
@@ -32,8 +33,9 @@ class CopyCommand final : public Command {
     if (!outcome && caught_signal() != 0) return 128 + caught_signal();
     const Copied done = CKPT_TRY(outcome);
     for (const Error& error : done.damaged) remark("Left out: " + describe(error));
-    if (done.ahead)
-      remark(say("{} is ahead, at step {}, so it keeps its own log and flags.", destination_, *done.ahead));
+    if (done.has_set_aside)
+      remark(say("{} has gone back, so the later steps of {} are set aside.", source_, destination_));
+    if (done.ahead) remark(say("{} is ahead, at step {}, so it stays as it is.", destination_, *done.ahead));
     print(say("{} copied, {} there already.", done.copied, done.were_there));
     return done.damaged.empty() ? 0 : 1;
   }

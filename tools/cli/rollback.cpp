@@ -22,9 +22,11 @@ class RollbackCommand final : public Command {
     const std::optional<std::uint64_t> step = parse_count(step_);
     if (!step) return fail(Code::BadUsage, "STEP must be a number, not \"{}\".", step_);
     FileSystem& fs = any_file_system();
-    if (CKPT_TRY(list_run(fs, folder_)).steps.empty()) {
-      return at(folder_, fail(Code::NoUsableStep, "the folder has no steps to go back to."));
-    }
+    const Listing listing = CKPT_TRY(list_run(fs, folder_));
+    if (listing.steps.empty()) return at(folder_, fail(Code::NoUsableStep, "the folder has no steps to go back to."));
+    // Opening a run in a bucket stops its writer, which a slip of the fingers must not.
+    if (listing.has_head && *step != 0 && listing.find(*step) == nullptr)
+      CKPT_TRY(survey_wanted(fs, folder_, {step}, {}));
     const std::unique_ptr<RunFolder> run = CKPT_TRY(RunFolder::open(fs, folder_, {.check = check_health}));
     const std::optional<Path> aside = CKPT_TRY(run->rollback(*step, {}));
     print(aside == folder_

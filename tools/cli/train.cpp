@@ -119,7 +119,6 @@ class TrainCommand final : public Command {
     if (!prepared && prepared.error().code == Code::Cancelled)
       return 128 + (caught_signal() != 0 ? caught_signal() : SIGTERM);
     Training training = CKPT_TRY(std::move(prepared));
-    const Interruptible never({});  // from here on a signal asks for a save
     const std::uint64_t& step = training.progress.step;
     if (training.resumed && step >= training.flags.steps && !training.lacks_validation) {
       training.run->end(false);
@@ -128,7 +127,9 @@ class TrainCommand final : public Command {
     }
     Observer nobody;
     if (ranks.leads()) view.begin(training);
+    const Interruptible never({});  // a signal now asks for a save
     const int signal = CKPT_TRY(train(training, ranks.leads() ? view : nobody, caught_signal));
+    const Interruptible wait_for_the_mirror(until_next_ctrl_c());
     if (signal != 0) {
       training.run->await_mirror();
       training.folder().record(

@@ -11,21 +11,44 @@
 namespace ckpt {
 namespace {
 
+// Of the steps that the source can replace.
+Status set_aside_damaged(FileSystem& fs, const Path& to, RunCopy& copy, const Work& work) {
+  CKPT_TRY(copy.look());
+  std::set<std::uint64_t> damaged;
+  for (const StepNames& names : copy.offered()) {
+    const StepNames* twin = copy.destination().find(names.step);
+    const Result<OpenStep> step = twin != nullptr ? open_step(fs, to, *twin) : fail(Code::MissingStepFile, "");
+    const Status whole =
+        step ? examine(*step->reader, {}, work).and_then(&Examination::verdict) : Failure(step.error());
+    if (!whole && fault_of(whole.error().code) != Fault::rejected) return whole;
+    if (!whole) damaged.insert(names.step);
+  }
+  return copy.set_aside([&](const StepNames& names) { return damaged.contains(names.step); }).map([](bool) {});
+}
+
 // A live run may prune a step before its turn. Then it has a newer one.
 Result<Copied> copy_run(FileSystem& fs, const Path& from, const Path& to, const Copying& how) {
   constexpr int kMostPasses = 10;
+  CKPT_TRY(check_other_place(from, to));
+  if (!fs.list(to).value_or(std::vector<std::string>()).empty() && !has_been_opened(fs, to) &&
+      !CKPT_TRY(has_a_run(fs, to))) {
+    return at(to.native(),
+              fail(Code::AlreadyExists, "this has other files, and is no run. Name the run that is to be made."));
+  }
   CKPT_TRY(check_same_run(fs, from, fs, to));
   CKPT_TRY(check_flags_are_ours(fs, to));
+  if (const std::optional<std::uint64_t> ahead = CKPT_TRY(step_ahead(fs, from, fs, to))) return Copied{.ahead = ahead};
   const std::unique_ptr<StepStore> store = CKPT_TRY(StepStore::open(fs, to));
   CKPT_TRY(store->recover());
   Copied done;
   for (int pass = 0; pass < kMostPasses; ++pass) {
     RunCopy copy(fs, from, *store, how.options.work);
+    if (pass == 0 && how.replace) CKPT_TRY(set_aside_damaged(fs, to, copy, how.options.work));
     const RunCopy::Plan plan = CKPT_TRY(copy.plan());
     if (pass == 0) done.were_there = copy.offered().size() - plan.missing.size();
-    done.ahead = plan.ahead;
+    done.has_set_aside = done.has_set_aside || plan.has_set_aside;
     done.damaged.clear();
-    if (!plan.ahead) CKPT_TRY(copy.copy_texts());
+    CKPT_TRY(copy.copy_texts());
     bool has_missed_newest = false;
     for (const Marker& step : plan.missing) {
       const Result<std::optional<StepNames>> names = copy.copy_step(step.step);
@@ -116,8 +139,9 @@ Result<Copied> copy_checkpoints(FileSystem& fs, const Path& from, Path to, const
   const bool is_folder = CKPT_TRY(fs.entry(from)) == Entry::folder;
   if (is_folder && CKPT_TRY(has_a_run(fs, from))) return copy_run(fs, from, to, how);
   const std::unique_ptr<Source> source = CKPT_TRY(open_source(fs, from, how.options));
-  if (!is_folder && (!to.has_filename() || CKPT_TRY(fs.entry(to)) == Entry::folder)) to /= from.filename();
-  if (!to.has_filename()) to = to.parent_path();
+  if (!to.has_filename() || (!is_folder && CKPT_TRY(fs.entry(to)) == Entry::folder)) {
+    to /= (is_folder ? canonical_path(from) : from).filename();
+  }
   if (is_folder) return copy_foreign(fs, *source, from, to, true, how);
   if (const auto reader = Reader::open(fs, source->path())) return copy_own(fs, **reader, to, how);
   return copy_foreign(fs, *source, from, to, false, how);

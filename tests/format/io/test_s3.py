@@ -208,6 +208,7 @@ def test_a_wrong_name_is_refused_and_makes_no_local_folder(bucket, small, tmp_pa
         "s3://no-such-bucket/a": "no bucket named no-such-bucket",
         "s3://a@b/c": "cannot be a bucket",
         "gs://a/b": "only s3://",
+        " s3://a/b": "only s3://",
     }.items():
         assert message in ckpt("convert", small, url, code=3, cwd=tmp_path).stderr
     ckpt("convert", small, (bucket / "a").replace("//", "/"), cwd=tmp_path)

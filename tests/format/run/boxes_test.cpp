@@ -176,7 +176,7 @@ TEST_CASE("the schedule is kept until some rank's boxes change") {
 }
 
 TEST_CASE_FIXTURE(BoxFixture, "what travels goes in bounded rounds, and of rows little does") {
-  constexpr std::uint64_t kRows = 2048, kColumns = 3 * 1024;
+  constexpr std::uint64_t kRows = 2048, kColumns = 3072;
   const Sample sample({.plan = {{"w", Role::frozen, DType::c128, {kRows, kColumns}}}}, 1);
   Boxes columns;
   Boxes rows;

@@ -10,7 +10,7 @@ import time
 import pytest
 from support import cli
 from support.cli import ckpt
-from support.runs import TINY, assert_same_end, contents, events, start, step_file, steps, train, wait_for
+from support.runs import TINY, assert_same_end, contents, events, marker, start, step_file, steps, train, wait_for
 from support.s3 import error
 
 HEAD = "ckpt-head.json"
@@ -83,7 +83,7 @@ def test_a_foreign_format_is_the_same_in_a_bucket(bucket, calm, tmp_path, target
     assert {key: bucket.read(key) for key in bucket.keys()} == local  # noqa: SIM118
     ckpt("diff", bucket / "out", tmp_path / "out")
     assert "0 copied" in ckpt("copy", tmp_path / "out", bucket / "out").stdout
-    ckpt("copy", bucket / "out", tmp_path / "back/out")
+    ckpt("copy", bucket / "out", f"{tmp_path}/back/")
     assert {str(name): data for name, data in contents(tmp_path / "back").items()} == local
 
 
@@ -199,6 +199,8 @@ def test_copying_a_run_skips_what_is_there_and_leaves_out_damage(calm, tmp_path)
     assert "DigestMismatch" in done.stderr and steps(backup) == [10, 30, 40, 50, 60]
     assert "1 copied, 5 there already" in ckpt("copy", calm, backup).stdout
     assert contents(backup) == contents(calm)
+    cli.flip(step_file(backup, 30), 9000)
+    assert "1 copied, 5 there already" in ckpt("copy", calm, backup, "--force").stdout and cli.validate(backup)
     train(backup, "--steps", 70)
     assert "is ahead" in ckpt("copy", calm, backup).stderr and steps(backup)[-1] == 70
 
@@ -207,8 +209,13 @@ def test_a_copy_replaces_neither_another_run_nor_another_file(calm, finished, tm
     other = shutil.copytree(finished, tmp_path / "other")
     assert "another run" in ckpt("copy", calm, other, code=3).stderr
     assert "the run itself" in ckpt("copy", other, f"{other}/../other/", code=2).stderr
+    ckpt("rollback", emptied := shutil.copytree(calm, tmp_path / "emptied"), 0)
+    assert "another run" in ckpt("copy", emptied, other, code=3).stderr
+    (emptied / "rollbacks.jsonl").unlink()
+    assert "is ahead" in ckpt("copy", emptied, other).stderr
     assert contents(other) == contents(finished)
     ckpt("copy", step_file(calm, 10), f"{tmp_path}/new/")
+    assert "is no run" in ckpt("copy", calm, tmp_path, code=3).stderr
     assert "--force" in ckpt("copy", step_file(calm, 20), step_file(tmp_path / "new", 10), code=3).stderr
     cli.flip(step_file(tmp_path / "new", 10), 9000)
     ckpt("copy", step_file(calm, 10), tmp_path / "new", "--force")
@@ -243,6 +250,44 @@ def test_a_mirror_that_lags_never_undoes_a_rollback(recipe, tmp_path):
     ckpt("rollback", tmp_path / "mirror", 10)
     assert "was rolled back" in ckpt("copy", run, tmp_path / "mirror", code=1).stderr
     assert "Resumed from step 10" in train(run, *mirror, "--allow-change").stderr
+    train(tmp_path / "elsewhere", *mirror, "--steps", 60)
+    ckpt("rollback", run, 40)  # its newest
+    assert "Resumed from step 40" in train(run, *mirror, "--steps", 50).stderr
+    (tmp_path / "mirror/ROLLBACK").write_text('{"step":30,"folder":"rollback_0009"}')  # a kill has cut it short
+    assert "Resumed from step 30" in train(run, *mirror).stderr
+    assert "Resumed from step 50" in train(run, *mirror).stderr and steps(tmp_path / "mirror")[-1] == 50
+
+
+def test_an_old_disk_gives_up_its_steps_of_a_branch_that_was_left(recipe, tmp_path):
+    old, new, mirror = tmp_path / "old", tmp_path / "new", ["--mirror", tmp_path / "mirror"]
+    train(old, *mirror, *recipe, "--steps", 10)
+    train(old, "--steps", 25)
+    train(new, *mirror, "--steps", 40, "--lr", 0.01, "--allow-change")
+    train(old, *mirror)
+    assert steps(old) == [10, 40] and steps(tmp_path / "mirror") == [10, 20, 30, 40]
+    assert step_file(tmp_path / "mirror", 20).read_bytes() == step_file(new, 20).read_bytes()
+
+
+def test_a_mirror_that_makes_no_sense_stops_only_a_run_without_steps(bucket, recipe, calm, tmp_path):
+    ckpt("copy", calm, bucket / "run")
+    bucket.client.delete_object(Bucket=bucket.name, Key=f"run/{HEAD}")
+    assert (
+        f"but no {HEAD}" in train(tmp_path / "new", "--mirror", bucket / "run", *recipe, "--steps", 10, code=3).stderr
+    )
+    bucket.write(f"run/{HEAD}", b"{")
+    run = shutil.copytree(calm, tmp_path / "run")
+    assert "goes on from its own" in train(run, "--mirror", bucket / "run", "--steps", 70).stderr
+
+
+def test_a_command_with_nothing_to_write_takes_no_run_over(bucket, calm, tmp_path):
+    ckpt("copy", calm, bucket / "run")
+    stale = shutil.copytree(calm, tmp_path / "stale")
+    step_file(stale, 60).unlink()
+    marker(stale, 60).unlink()
+    head = bucket.read(f"run/{HEAD}")
+    assert "has no step 99" in ckpt("rollback", bucket / "run", 99, code=1).stderr
+    assert "is ahead" in ckpt("copy", stale, bucket / "run").stderr
+    assert bucket.read(f"run/{HEAD}") == head
 
 
 def test_a_resume_takes_the_newest_usable_step_of_either(recipe, calm, tmp_path):

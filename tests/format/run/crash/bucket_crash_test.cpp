@@ -266,7 +266,7 @@ std::pair<bool, bool> overlap(int pause_at, bool after_effect, int wake_at) {
     return after_effect ? reply : bucket.apply(request);
   };
   std::future<Status> first = std::async(std::launch::async, [&] {
-    const Status done = Job(connect(first_carry), first_promises).whole_script(0);
+    Status done = Job(connect(first_carry), first_promises).whole_script(0);
     if (!has_paused) paused.set_value();
     return done;
   });

@@ -1,10 +1,13 @@
 import os
 import shutil
+import signal
 
 import pytest
 from support import s3
 from support.cli import SHARED, need
 from support.runs import TINY, train, write_text
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 
 
 @pytest.fixture(scope="session")

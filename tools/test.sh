@@ -3,7 +3,7 @@
 #
 #   tools/test.sh [ARGUMENTS FOR PYTEST]
 #
-# `-m slow` runs those with real models, many models, many ranks or llama.cpp, which are otherwise left to .ci/run.
+# `-m slow` runs those with real models, many models, many ranks, long waits or llama.cpp, which are otherwise left to .ci/run.
 # CKPT_PYTHON names a Python to use instead of one made in build/venv; it gets the tests' packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."

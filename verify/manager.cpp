@@ -183,7 +183,7 @@ Result<Saved> RunManager::conclude(std::uint64_t step, Result<Written> written) 
     last_step_ = folder_->newest().value_or(0);
     Error& error = written.error();
     error.message += error.code == Code::StepNotNewer ? " `ckpt rollback` does that."
-                     : folder_->newest()
+                     : folder_->newest() && error.code != Code::Locked
                          ? say(" Step {} is not saved; the run will resume from step {}.", step, *folder_->newest())
                          : say(" Step {} is not saved.", step);
     folder_->record({"save_failed", step, describe(error), error.code});

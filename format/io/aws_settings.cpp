@@ -56,7 +56,8 @@ Result<Sections> read_sections(const Path& path) {
   const Result<std::string> text = read_whole(posix_file_system(), path, kMostSettingsBytes);
   if (!text) return fail(Code::PermissionDenied, "AWS's settings cannot be read: {}", describe(text.error()));
   std::vector<std::string> lines;
-  boost::split(lines, text->starts_with("\xef\xbb\xbf") ? text->substr(3) : *text, boost::is_any_of("\n"));
+  boost::split(lines, boost::replace_all_copy(text->substr(text->starts_with("\xef\xbb\xbf") ? 3 : 0), "\r\n", "\n"),
+               boost::is_any_of("\r\n"));
   Section* section = nullptr;
   std::string parent;  // the setting without a value, under which indented ones lie
   std::size_t parent_indent = 0;
@@ -220,7 +221,8 @@ Result<AwsSettings> AwsSettings::from_environment() {
                 made.credentials_file_.native(), named);
   }
   Section& settings = profile.settings;
-  made.had_keys_ = settings.contains("aws_access_key_id") || settings.contains("credential_process");
+  made.had_keys_ = settings.contains("credential_process") ||
+                   (!settings["aws_access_key_id"].empty() && !settings["aws_secret_access_key"].empty());
   const auto first = [](std::initializer_list<std::string> texts) {
     const auto* found = std::ranges::find_if_not(texts, [](const std::string& text) { return text.empty(); });
     return found != texts.end() ? *found : "";

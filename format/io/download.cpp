@@ -18,8 +18,8 @@ constexpr std::uint64_t kStartBytes = 256 << 10;
 constexpr std::uint64_t kPaddingBytes = 4096;  // reads that are no further apart are neighbours
 constexpr std::uint64_t kLeastRangeBytes = 1 << 20;
 constexpr std::uint64_t kRangeBytes = 8 << 20;
-constexpr std::uint64_t kMostAheadBytes = 8 * kRangeBytes;
-constexpr std::size_t kMostRanges = 28;
+constexpr std::uint64_t kMostAheadBytes = 12 * kRangeBytes;
+constexpr std::size_t kMostRanges = 40;
 
 using Fetch = std::function<Status(std::uint64_t offset, std::span<std::byte> out)>;
 

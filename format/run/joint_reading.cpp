@@ -52,7 +52,10 @@ Result<std::unique_ptr<Source>> JointReading::follow(const Open& open) {
     if (order == Order::give_up) return agree(ranks_, Result<std::unique_ptr<Source>>(nullptr));
     if (std::exchange(opened, std::string(rest)) != rest) {
       const auto identity = unpack<Digest>(rest);
-      const Path path = rest == "." ? base_ : base_ / rest;
+      Path path = rest == "." ? base_ : base_ / rest;
+      if (is_url(base_) && (rest == ".." || rest.starts_with("../"))) {  // a store takes dots as they are
+        path = folder_of(base_) / rest.substr(std::min<std::size_t>(rest.size(), 3));
+      }
       source = open(path).map_error(not_shared);
       if (const Status index = source ? (*source)->check_index() : Status();
           index && source && identity_of(**source) != identity) {

@@ -57,7 +57,8 @@ void Mirror::catch_up() {
       tell_progress(say("Waiting for the mirror {} to get the last steps. Ctrl-C gives that up.", path_.native()));
     }
     std::unique_lock waiting(mutex_);
-    return changed_.wait_for(waiting, patience, [&] { return attempted_ >= wanted || stopped_; });
+    return changed_.wait_for(waiting, patience, [&] { return attempted_ >= wanted || stopped_; }) ||
+           thread_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;  // by an exception
   });
   lock.lock();
   is_awaited_ = false;

@@ -60,6 +60,8 @@ Result<IoReport> measure(const Path& path, const State& state, unsigned repeats)
 }  // namespace
 
 Result<IoReport> bench_io(const std::filesystem::path& folder, unsigned repeats) {
+  if (is_url(folder))
+    return fail(Code::BadUsage, "this measures a disk. tools/bench/compare.py has rows for a bucket.");
   CKPT_TRY(make_folders(posix_file_system(), folder));
   const State state = CKPT_TRY(State::create(model_plan(kGpt2Small)));
   fill_randomly(state);

@@ -2,8 +2,10 @@
 
 #include <fstream>
 #include <iostream>
+#include <sstream>
 
 #include "format/base/json.h"
+#include "format/io/files.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
 #include "tools/cli/plan_json.h"
@@ -64,7 +66,8 @@ class LayoutCommand final : public Command {
 
   Result<int> run() override {
     std::ifstream file;
-    if (path_ != "-") {
+    std::istringstream object(is_url(path_) ? CKPT_TRY(read_whole(any_file_system(), path_, 1 << 30)) : "");
+    if (path_ != "-" && !is_url(path_)) {
       file.open(path_, std::ios::binary);
       // The file-system interface has the typed reason. A stream is used because the plan may come through a pipe.
       if (!file || any_file_system().entry(path_) == Entry::folder) {
@@ -72,8 +75,9 @@ class LayoutCommand final : public Command {
       }
     }
     std::ios::sync_with_stdio(false);
+    std::istream& input = path_ == "-" ? std::cin : is_url(path_) ? static_cast<std::istream&>(object) : file;
     int exit_code = 0;
-    CKPT_TRY(at(path_, read_plans(path_ == "-" ? std::cin : file, [&](const Plan& plan, std::uint64_t cursor) {
+    CKPT_TRY(at(path_, read_plans(input, [&](const Plan& plan, std::uint64_t cursor) {
                   const auto layout = Layout::derive(plan, cursor);
                   if (json_) {
                     print(json_line(layout ? accepted_json(plan, *layout) : rejected_json(plan, layout.error())));

@@ -88,7 +88,7 @@ Status check_may_write(FileSystem& fs, const Path& to, bool is_folder, bool repl
   if (!is_empty && !replace) {
     return at(to.native(), fail(Code::AlreadyExists, "this exists, and is not the same. Add --force to replace it."));
   }
-  CKPT_TRY(make_folders(fs, folder_of(to)));
+  if (!is_url(to)) CKPT_TRY(make_folders(fs, folder_of(to)));
   return prepare_destination(fs, to);
 }
 

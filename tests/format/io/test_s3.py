@@ -118,6 +118,7 @@ def test_each_request_is_tried_again(bucket, proxy, large, fault):
     assert bucket.read("a.ckpt") == large.read_bytes() and not bucket.uploads("a.ckpt")
 
 
+@pytest.mark.slow
 def test_a_stall_is_tried_again(bucket, proxy, small):
     bucket.write("a.ckpt", small.read_bytes())
     proxy.decide = lambda request: stall(request) if len(proxy.requests) == 1 else None
@@ -144,11 +145,13 @@ def test_an_upload_that_fails_or_is_stopped_leaves_the_old_object_and_nothing_el
     assert bucket.read("a.ckpt") == small.read_bytes() and not bucket.uploads("a.ckpt")
 
 
+@pytest.mark.slow
 def test_a_long_transfer_shows_progress(bucket, proxy, large):
     proxy.decide = lambda request: time.sleep(5.1) if "partNumber=3" in request.target else None
     assert "a.ckpt: uploaded 3" in ckpt("convert", large, bucket / "a.ckpt").stderr
 
 
+@pytest.mark.slow
 def test_a_listing_is_paged(bucket, proxy, run):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: bucket.write(f"run/A{number}", b""), range(1001)))
@@ -251,12 +254,14 @@ def test_a_profile_that_cannot_give_keys_says_why(bucket, without_keys, tmp_path
         "credential_process = exit 7": "exit code 7",
         "credential_process = echo some-secret": "must print JSON",
         "some-secret": "line 2 of",
+        "aws_access_key_id = some-secret": "must give both",
     }.items():
         (tmp_path / "config").write_text(f"[default]\n{lines}\n")
         shown = ckpt("inspect", bucket / "a", code=3).stderr
         assert message in shown and "some-secret" not in shown
 
 
+@pytest.mark.slow
 def test_keys_of_a_credential_process_are_fetched_again_before_they_expire(
     bucket, proxy, large, without_keys, tmp_path
 ):

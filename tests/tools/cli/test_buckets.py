@@ -97,6 +97,14 @@ def test_the_reference_samples_read_from_a_bucket_as_from_a_disk(bucket, shared)
         assert ours.replace(bucket / path.name, str(path)) == theirs
 
 
+def test_shards_and_plans_may_be_in_a_bucket(bucket, shared, text, tmp_path):
+    for place in (bucket / "a.bin", tmp_path / "a.bin"):
+        ckpt("tokenize", text, "--tokenizer", shared / "llmc/tokenizer.bin", "-o", place)
+    assert bucket.read("a.bin") == (tmp_path / "a.bin").read_bytes()
+    bucket.write("plan", plan := b'{"storages":[{"name":"w","role":"trainable","dtype":"f32","shape":[3]}]}')
+    assert ckpt("layout", bucket / "plan").stdout == ckpt("layout", "-", input=plan.decode()).stdout
+
+
 def test_a_folder_with_other_objects_is_not_replaced(bucket, calm):
     bucket.write("out/notes.txt", b"mine")
     assert (
@@ -105,6 +113,7 @@ def test_a_folder_with_other_objects_is_not_replaced(bucket, calm):
     assert bucket.keys() == ["out/notes.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["bucket", "failing bucket", "mirror", "failing mirror"])
 def test_a_trainer_that_is_killed_at_random_and_moved_ends_as_a_local_one(bucket, proxy, recipe, tmp_path, way):
     recipe = [*recipe, "--steps", 300, "--keep", 2, "--keep-best", 1]

@@ -123,7 +123,10 @@ def save_and_load(url, local):
     for path in (local, url):
         ckpt.save(path, model)
     dcp.save(model.state_dict(), storage_writer=Writer(f"{url}.dcp"))
+    with ckpt.Run(f"{url}.run") as run:
+        run.save(1, model)
     for load in (
+        lambda: ckpt.load(f"{url}.run/step_00000001.ckpt", other),
         lambda: ckpt.load(url, other),
         lambda: dcp.load(other.state_dict(), storage_reader=Reader(f"{url}.dcp")),
     ):

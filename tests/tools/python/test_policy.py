@@ -145,6 +145,7 @@ def test_a_resume_goes_back_as_a_rollback_does(tmp_path, step):
         ours, theirs = (
             {str(key): data for key, data in contents(tmp_path / name).items()} for name in ("ours", "theirs")
         )
+        assert ours.pop("rollbacks.jsonl").split(b",")[0] == theirs.pop("rollbacks.jsonl").split(b",")[0]  # but its ID
         assert ours | {"events.jsonl": 0} == theirs | {"events.jsonl": 0}
         run.save(3, model)
     assert steps(tmp_path / "ours") == [1, 2, 3] and len(log(tmp_path / "ours")) == 2

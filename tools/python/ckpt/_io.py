@@ -1,7 +1,6 @@
 """Saving and loading one file."""
 
 import contextlib
-import glob
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
@@ -27,6 +26,7 @@ from ckpt._peers import Peers, consult
 from ckpt._ranks import Ranks
 from ckpt._saving import draft_model, draft_tree
 from ckpt._sharing import shard_of
+from ckpt._steps import step_name
 from ckpt._stored import Stored
 from ckpt._tensors import Draft
 from ckpt._without_module import bind_dict, saved_value, state_dict_of, stored_by_path, tensors_by_path
@@ -67,9 +67,11 @@ def _is_part_of(path: Path, model: Any, choice: Choice) -> bool:
 
     It only glances at the checkpoint, and of a run at the last file, so that no rank is kept from the others.
     """
-    steps = glob.glob(os.path.join(glob.escape(os.fsdecode(path)), "step_*.ckpt"))
+    last = path
+    with contextlib.suppress(Error, IndexError):  # it is no run
+        last = os.path.join(path, step_name(_native.commits(os.fsdecode(path))[-1][0]))
     try:
-        checkpoint = _native.open(max(steps, default=path), False, None, None)[0]
+        checkpoint = _native.open(last, False, None, None)[0]
         if isinstance(model, nn.Module):
             view = view_model(model)
             live, stored = list(view.keys), list(choice.module(Stored(checkpoint), view).entries)

@@ -13,8 +13,8 @@ void BackgroundSaver::reserve(const Shard& shard) {
   const bool whole = shard.schedule() == nullptr;
   const std::uint64_t held = spare_.bytes().size();
   const std::uint64_t affordable = (available_memory() / neighbours_ + held) / 2;
-  const std::uint64_t wanted =
-      std::min(spare_bytes_ || !whole ? bytes : bytes / 3 * 2, spare_bytes_.value_or(affordable));
+  const std::uint64_t wanted = std::min(spare_bytes_ || !whole || is_url(run_.path()) ? bytes : bytes / 3 * 2,
+                                        spare_bytes_.value_or(affordable));
   if (wanted <= held + (whole ? held / 8 : 0)) return;
   spare_ = Arena();
   // The state grows a little from save to save, and untouched pages cost nothing. Without any, release() waits longer.

@@ -25,9 +25,9 @@ class BackgroundSaver {
   static constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
 
   // `spare_bytes` bounds the memory for copies. By default it is two thirds of the state, of which only as much becomes
-  // resident as a slow disk makes necessary, or all that one of several ranks writes or sends. It is never more by
-  // default than half of the free memory, for all the `neighbours` on this machine together. Nothing else may use
-  // `ranks` during a save.
+  // resident as a slow disk makes necessary, or all that goes to a bucket, or that one of several ranks writes or
+  // sends. It is never more by default than half of the free memory, for all the `neighbours` on this machine together.
+  // Nothing else may use `ranks` during a save.
   BackgroundSaver(RunFolder& run, std::optional<std::uint64_t> spare_bytes, unsigned threads,
                   Ranks& ranks = Ranks::alone(), unsigned neighbours = 1)
       : run_(run), spare_bytes_(spare_bytes), threads_(threads), ranks_(ranks), neighbours_(neighbours) {}

@@ -111,6 +111,18 @@ def test_a_slow_mirror_stalls_no_save_and_a_new_machine_goes_on_from_it(bucket, 
     assert ckpt.steps(bucket / "run") == [2, 4, 6, 8, 10, 12]
 
 
+def test_a_save_returns_before_the_store_has_taken_any_of_it(bucket, proxy):
+    model, held = network(2500), threading.Event()
+    with ckpt.Run(bucket / "run") as run:
+        run.resume(model)
+        proxy.decide = lambda request: None if held.wait(60) else error(400, "TheRunHasWaited")
+        run.save(1, model)
+        saved = model[2].weight.detach().clone()
+        nn.init.zeros_(model[2].weight)
+        held.set()
+    assert torch.equal(torch.from_numpy(ckpt.open(bucket / "run")["2.weight"]), saved)
+
+
 def with_fsdp(width):
     model = network(width)
     for module in (model[2], model):

@@ -139,6 +139,11 @@ Status Mirror::push(const Retention& policy, const std::set<std::uint64_t>& spoi
     const std::lock_guard lock(mutex_);
     std::erase_if(spoiled_, [&](std::uint64_t step) { return spoiled.contains(step); });
   }
+  const auto count_changes = [this] {
+    const std::lock_guard lock(mutex_);
+    return changes_;
+  };
+  const std::uint64_t planned_for = count_changes();
   const RunCopy::Plan plan = CKPT_TRY(opened_.copy->plan());
   const std::vector<StepRecord> scored = run_index_.records();  // before the log that has these scores is copied
   CKPT_TRY(opened_.copy->copy_texts());
@@ -146,7 +151,10 @@ Status Mirror::push(const Retention& policy, const std::set<std::uint64_t>& spoi
     CKPT_TRY(opened_.index.emplace(store.files(), store.path()).load(opened_.copy->destination(), policy));
   }
   for (const StepRecord& record : scored) opened_.index->set_score(record.step, record.score);
-  for (const Marker& step : plan.missing) CKPT_TRY(push_step(step, scored));
+  for (const Marker& step : plan.missing) {
+    CKPT_TRY(push_step(step, scored));
+    if (count_changes() != planned_for) break;  // a newer step goes first, in the push that follows
+  }
   return opened_.index->remove(opened_.index->surplus(), std::bind_front(&StepStore::remove, &store));
 }
 

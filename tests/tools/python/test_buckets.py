@@ -111,6 +111,26 @@ def test_a_slow_mirror_stalls_no_save_and_a_new_machine_goes_on_from_it(bucket, 
     assert ckpt.steps(bucket / "run") == [2, 4, 6, 8, 10, 12]
 
 
+def test_a_new_step_overtakes_the_old_ones_on_their_way_to_the_mirror(bucket, proxy, tmp_path):
+    loop(tmp_path, 8)
+    arrived, held, order = threading.Event(), threading.Event(), []
+
+    def hold(request):
+        if request.method == "PUT" and "step_00000008" in request.target:
+            arrived.set()
+            held.wait(60)
+
+    proxy.decide = hold
+    model = network()
+    with ckpt.Run(tmp_path, mirror=bucket / "run", on_event=order.append) as run:
+        run.resume(model, torch.optim.AdamW(model.parameters()))
+        assert arrived.wait(60)
+        run.save(10, model)
+        run.wait()
+        held.set()
+    assert [event["step"] for event in order if event["event"] == "mirrored"] == [8, 10, 6, 4, 2]
+
+
 def test_a_save_returns_before_the_store_has_taken_any_of_it(bucket, proxy):
     model, held = network(2500), threading.Event()
     with ckpt.Run(bucket / "run") as run:

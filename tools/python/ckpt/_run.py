@@ -42,8 +42,9 @@ class Run:
     `keep_every`, and the `keep_best` steps for which log() has had the lowest number `best`, or with best_mode="max"
     the highest. due() goes by `save_every`, a number of steps or a time such as "10m", and by the signals `stop_on`.
     `on_event` is given each line of events.jsonl as a dict, within the run's own calls. `buffer_bytes` bounds the
-    memory for a save in the background; by default it is two thirds of the state, or all of a rank's share of it. With
-    several ranks, a weight or a moment that differs between its replicas fails the save, unless check_replicas=False.
+    memory for a save in the background; by default it is two thirds of the state, or all of a rank's share of it, or of
+    what goes to a bucket. With several ranks, a weight or a moment that differs between its replicas fails the save,
+    unless check_replicas=False.
 
     While the folder has no step, resume() goes on from the checkpoint `continue_from`, such as a file of torch.save.
     `continue_at` is that file's step or the key that has it, such as "epoch"; by default it is the count of updates.

@@ -118,6 +118,7 @@ Result<std::optional<Path>> RunFolder::rollback(std::uint64_t step, const Work& 
 
 Result<std::optional<Path>> RunFolder::go_back(Listing& listing, std::uint64_t step) {
   const std::optional<Path> moved_to = CKPT_TRY(store_->roll_back(listing, step));
+  if (!moved_to && listing.steps.empty()) return std::nullopt;
   if (!moved_to) {  // a copy of the run may have later steps all the same
     std::vector<Rollback> rollbacks = CKPT_TRY(read_rollbacks(fs_, folder_));
     rollbacks.push_back({step, random_hex()});

@@ -476,6 +476,8 @@ def pushing(ours, folder, kill, strategy):
     options = {"push_to_hub": True, "hub_strategy": strategy, "hub_model_id": "a/b", "save_steps": 4}
     trainer = trainer_of(ours, folder, kill, **options)
     trainer.train()
+    if ours:
+        cli.ckpt("rollback", folder, trainer.state.global_step)  # which leaves its record
     trainer.push_to_hub()
     files = {str(path.relative_to(hub)): path for path in hub.rglob("*") if path.is_file()}
     weights = {name: path.read_bytes() for name, path in files.items() if name.endswith(".safetensors")}

@@ -31,7 +31,8 @@ from ckpt._trainer_takeover import damage_in, newest_whole, state_in
 __all__ = ["Trainer"]
 
 _PRIVATE = ("_inner_training_loop", "_get_output_dir", "_save_checkpoint", "_load_from_checkpoint", "_load_best_model")
-_RUN_FILES = ("step_*.ckpt*", "DONE_*", "log.jsonl*", "events.jsonl", ".lock", "ROLLBACK*", "aside/*", "_resume/*")
+_RUN_FILES: tuple[str, ...] = ("step_*.ckpt*", "DONE_*", "log.jsonl*", "events.jsonl", ".lock", "aside/*", "_resume/*")
+_RUN_FILES += ("ROLLBACK*", "rollbacks.jsonl*")
 
 _stopped_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _logger = transformers.logging.get_logger("transformers.trainer")

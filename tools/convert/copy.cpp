@@ -18,8 +18,7 @@ Status set_aside_damaged(FileSystem& fs, const Path& to, RunCopy& copy, const Wo
   for (const StepNames& names : copy.offered()) {
     const StepNames* twin = copy.destination().find(names.step);
     const Result<OpenStep> step = twin != nullptr ? open_step(fs, to, *twin) : fail(Code::MissingStepFile, "");
-    const Status whole =
-        step ? examine(*step->reader, {}, work).and_then(&Examination::verdict) : Failure(step.error());
+    Status whole = step ? examine(*step->reader, {}, work).and_then(&Examination::verdict) : Failure(step.error());
     if (!whole && fault_of(whole.error().code) != Fault::rejected) return whole;
     if (!whole) damaged.insert(names.step);
   }

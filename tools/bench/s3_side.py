@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 import boto3  # type: ignore[import-untyped]
 import safetensors.torch
 import torch
+from resident import with_rise_mb
 from torch import nn
 from torch_io import flat_tensors, trained_gpt2
 from torch_side import seconds_of
@@ -20,17 +20,10 @@ from torch_side import seconds_of
 KEY = "state"
 
 
-def resident_mb(name: str) -> float:
-    found = re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024 / 1e6
-
-
 def measure(name: str, job: Callable[[], object]) -> dict[str, float]:
     os.sync()
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak anew
-    before = resident_mb("VmRSS")
-    return {f"{name}_s": seconds_of(job), f"{name}_mb": resident_mb("VmHWM") - before}
+    seconds, mb = with_rise_mb(lambda: seconds_of(job))
+    return {f"{name}_s": seconds, f"{name}_mb": mb}
 
 
 def with_ckpt(bucket: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:

@@ -5,7 +5,6 @@ import ctypes
 import importlib
 import json
 import os
-import re
 import shutil
 import statistics
 import time
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from resident import with_rise_mb
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch_io import sync
@@ -40,17 +40,10 @@ def seconds_of_all(work: Callable[[], object]) -> float:
 
 def extra_mb(work: Callable[[], object]) -> float:
     """How far the resident size of any rank rises above what it was."""
-
-    def kilobytes(name: str) -> int:
-        return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
-    work()
-    most = torch.tensor(kilobytes("VmHWM") - before)
+    most = torch.tensor(with_rise_mb(work)[1], dtype=torch.float64)
     dist.all_reduce(most, dist.ReduceOp.MAX)
-    return float(most.item() * 1024 / 1e6)
+    return float(most.item())
 
 
 class Job:

@@ -63,21 +63,21 @@ Result<Examination> examine(const Source& source, const HealthCheck& check, cons
     if (!read) damage.add(piece, std::move(read.error()));
     return read && (!check || passes(piece, check(catalog, piece, bytes)));
   };
-  CKPT_TRY(for_each_piece(catalog, 0, catalog.piece_count(), for_reading(source, work),
-                          [&](const Piece& piece, std::span<std::byte> bytes) {
-                            if (wanted && !wanted(piece.index)) return Status();
-                            // To be judged together, the second moment is read with the first. It is the next field,
-                            // and has as many pieces.
-                            const FieldKind kind = check_moments ? catalog.field(piece.field).kind : FieldKind::data;
-                            const bool sound = kind != FieldKind::second_moment && is_sound(piece, bytes);
-                            if (kind != FieldKind::first_moment) return Status();
-                            thread_local PieceBuffer buffer;
-                            const std::span<std::byte> second = buffer.take(piece.bytes);
-                            const Piece twin =
-                                catalog.piece(catalog.first_piece(piece.field + 1) + piece.start / kPieceBytes);
-                            if (is_sound(twin, second) && sound) passes(piece, check_moments(piece, bytes, second));
-                            return Status();
-                          }));
+  const Work reading = for_reading(source, work);
+  CKPT_TRY(
+      for_each_piece(catalog, 0, catalog.piece_count(), reading, [&](const Piece& piece, std::span<std::byte> bytes) {
+        if (wanted && !wanted(piece.index)) return Status();
+        // To be judged together, the second moment is read with the first. It is the next field, and has as many
+        // pieces.
+        const FieldKind kind = check_moments ? catalog.field(piece.field).kind : FieldKind::data;
+        const bool sound = kind != FieldKind::second_moment && is_sound(piece, bytes);
+        if (kind != FieldKind::first_moment) return Status();
+        thread_local PieceBuffer buffer;
+        const std::span<std::byte> second = buffer.take(piece.bytes);
+        const Piece twin = catalog.piece(catalog.first_piece(piece.field + 1) + piece.start / kPieceBytes);
+        if (is_sound(twin, second) && sound) passes(piece, check_moments(piece, bytes, second));
+        return Status();
+      }));
   Examination found{damage.errors(source.path()), unhealthy.errors(source.path()), warnings.errors(source.path())};
   if (wanted && !wanted(0)) return found;
   for (Error& error : source.check_rest(work)) found.damage.push_back(std::move(error));

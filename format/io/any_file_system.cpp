@@ -66,9 +66,10 @@ Path absolute_path(const Path& path) { return is_url(path) ? path : std::filesys
 
 Path canonical_path(const Path& path) {
   std::error_code ignored;
-  std::string text = std::filesystem::weakly_canonical("." / path, ignored);
-  if (is_url(path))
-    text = "s3://" + boost::trim_left_copy_if(path.string().substr(path.native().find('/')), boost::is_any_of("/"));
+  const std::string text =
+      is_url(path)
+          ? "s3://" + boost::trim_left_copy_if(path.string().substr(path.native().find('/')), boost::is_any_of("/"))
+          : std::filesystem::weakly_canonical("." / path, ignored).string();
   return text == "/" ? text : boost::trim_right_copy_if(text, boost::is_any_of("/"));
 }
 

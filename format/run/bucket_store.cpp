@@ -32,6 +32,10 @@ void put_aside(RunHead& head, const std::function<bool(const Marker&)>& leave) {
   }
 }
 
+void forget_uploads(RunHead& head, const std::vector<std::string>& names) {
+  for (const std::string& name : names) std::erase(head.uploads, name);
+}
+
 void truncate_text(ListedText& text, std::uint64_t bytes) {
   for (ListedText::Segment& segment : text.segments) bytes -= segment.bytes = std::min(segment.bytes, bytes);
   std::erase_if(text.segments, [](const ListedText::Segment& segment) { return segment.bytes == 0; });
@@ -117,7 +121,7 @@ class BucketStore final : public StepStore {
     const std::vector<std::string> cleared = abort_uploads();
     const std::string name = writer_.new_name(step_file_name(step));
     CKPT_TRY(swap([&](RunHead& head) {
-      std::erase_if(head.uploads, [&](const std::string& old) { return std::ranges::count(cleared, old) != 0; });
+      forget_uploads(head, cleared);
       head.uploads.push_back(name);
       return Status();
     }));
@@ -152,8 +156,9 @@ class BucketStore final : public StepStore {
 
   Status remove(std::span<const StepNames> steps, std::vector<std::uint64_t>& removed) override {
     CKPT_TRY(swap([&](RunHead& head) {
-      take_steps(head.steps,
-                 [&](const Marker& one) { return std::ranges::binary_search(steps, one.step, {}, &StepNames::step); });
+      std::erase_if(head.steps, [&](const Marker& one) {
+        return std::ranges::binary_search(steps, one.step, {}, &StepNames::step);
+      });
       return Status();
     }));
     for (const StepNames& names : steps) removed.push_back(names.step);
@@ -265,7 +270,7 @@ class BucketStore final : public StepStore {
     const std::vector<std::string> cleared = abort_uploads();
     if (!cleared.empty()) {
       CKPT_TRY(swap([&](RunHead& head) {
-        std::erase_if(head.uploads, [&](const std::string& old) { return std::ranges::count(cleared, old) != 0; });
+        forget_uploads(head, cleared);
         return Status();
       }));
     }

@@ -72,8 +72,9 @@ void Mirror::catch_up() {
 }
 
 void Mirror::keep_up() {
+  constexpr std::chrono::seconds kFirstPause(1), kLongestPause(60);  // after a failure
   const Interruptible scope(until_set(stopped_));
-  std::chrono::milliseconds pause = first_pause_;
+  std::chrono::seconds pause = kFirstPause;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return stopped_ || copied_ < changes_; });
@@ -92,7 +93,7 @@ void Mirror::keep_up() {
     if (!pushed && pushed.error().code == Code::Locked && opened_.store) stopped_ = true;
     changed_.notify_all();
     if (!pushed) changed_.wait_for(lock, pause, [&] { return stopped_ || (is_awaited_ && attempted_ < changes_); });
-    pause = pushed ? first_pause_ : std::min(2 * pause, 60 * first_pause_);
+    pause = pushed ? kFirstPause : std::min(2 * pause, kLongestPause);
   }
 }
 

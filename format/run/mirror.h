@@ -14,10 +14,9 @@ namespace ckpt {
 // One call at a time, but for notify().
 class Mirror {
  public:
-  // The run's store and index must outlive it. `pause` comes after a first failure, and then grows to sixty times that.
-  Mirror(std::shared_ptr<FileSystem> fs, Path path, StepStore& run, const StepIndex& index,
-         std::chrono::milliseconds pause = std::chrono::seconds(1))
-      : fs_(std::move(fs)), path_(std::move(path)), run_(run), run_index_(index), first_pause_(pause) {}
+  // The run's store and index must outlive it.
+  Mirror(std::shared_ptr<FileSystem> fs, Path path, StepStore& run, const StepIndex& index)
+      : fs_(std::move(fs)), path_(std::move(path)), run_(run), run_index_(index) {}
   Mirror(const Mirror&) = delete;
   ~Mirror() { stop(); }
 
@@ -64,7 +63,6 @@ class Mirror {
   Path path_;
   StepStore& run_;
   const StepIndex& run_index_;
-  std::chrono::milliseconds first_pause_;
   bool is_readable_ = false;
   std::set<std::uint64_t> fetched_;
 

@@ -2,7 +2,7 @@
 # shellcheck shell=bash disable=SC2034
 
 build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libcurl4-openssl-dev libdeflate-dev libexpected-dev
-  libfmt-dev libhwy-dev libopenmpi-dev libpcre2-dev libxxhash-dev nlohmann-json3-dev python3-dev python3-venv)
+  libfmt-dev libhwy-dev libopenmpi-dev libpcre2-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev python3-dev python3-venv)
 test_packages=(doctest-dev libz3-dev)
 
 install_missing() {

@@ -10,7 +10,7 @@ target_compile_options(ckpt_model PRIVATE -fno-math-errno -fopenmp-simd)
 # clang warns when a sanitizer keeps it from vectorising an `omp simd` loop.
 set_source_files_properties(model/torch_normal.cpp PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 
-ckpt_folder(text ckpt_format PkgConfig::pcre2)
+ckpt_folder(text ckpt_format PkgConfig::pcre2 PkgConfig::utf8proc)
 ckpt_folder(data ckpt_text ckpt_model)
 ckpt_folder(infer ckpt_data ckpt_verify)
 ckpt_folder(train ckpt_infer)

@@ -4,7 +4,9 @@
 #include <boost/locale/utf.hpp>
 #include <deque>
 
+#include "format/base/text.h"
 #include "format/layout/checked.h"
+#include "trainer/text/nfc.h"
 
 namespace ckpt {
 namespace {
@@ -69,6 +71,9 @@ class Encoder {
   // At the added tokens of this level and the next.
   Status cut(std::string_view text, std::size_t level) {
     if (level == tokenizer_.added.size()) return split(text, 0);
+    if (level == 1 && tokenizer_.nfc) {
+      if (std::optional<std::string> normal = changed_by_nfc(text)) text = normalized_.emplace_back(std::move(*normal));
+    }
     std::size_t done = 0;
     std::size_t spaces_end = 0;
     for (std::size_t place = 0; const AddedToken* added = tokenizer_.added[level].find(text, place);) {
@@ -133,6 +138,7 @@ class Encoder {
     }));
     words_.clear();
     while (spaced_.size() > 1) spaced_.pop_front();
+    while (normalized_.size() > 1) normalized_.pop_front();
     for (const std::vector<std::int32_t>& tokens : parts) CKPT_TRY(take_(tokens));
     return {};
   }
@@ -145,7 +151,8 @@ class Encoder {
   std::optional<Pattern> space_, word_character_;
   std::vector<std::unique_ptr<Merger>> mergers_;  // by worker
   std::vector<Word> words_;
-  std::deque<std::string> spaced_;  // texts that were given a space; the last may still be being split
+  // Texts that were changed, which `words_` points into. The last of each may still be being split.
+  std::deque<std::string> normalized_, spaced_;
 };
 
 }  // namespace
@@ -178,9 +185,11 @@ const AddedToken* AddedTokens::find(std::string_view text, std::size_t& place) c
 }
 
 std::optional<std::int32_t> Tokenizer::added_token(std::string_view content) const {
+  const std::optional<std::string> normal = nfc && is_utf8(content) ? changed_by_nfc(content) : std::nullopt;
   for (const AddedTokens& level : added) {
     const auto found = std::ranges::find(level.all(), content, &AddedToken::content);
     if (found != level.all().end()) return found->token;
+    if (normal) content = *normal;
   }
   return std::nullopt;
 }

@@ -1,5 +1,5 @@
 // Byte-level BPE, with the tokens that Hugging Face's `tokenizers` gives. A text is cut at its added tokens, the parts
-// between them are split into words, and each word is merged on its own.
+// between them are normalized and split into words, and each word is merged on its own.
 #pragma once
 
 #include <bitset>
@@ -46,6 +46,7 @@ struct Split {
 struct Tokenizer {
   std::vector<std::string> pieces;   // each token's bytes; empty where a number is unused
   std::array<AddedTokens, 2> added;  // the second are sought only between the first
+  bool nfc = false;                  // for what lies between the first, and the content of the second
   std::vector<Split> splits;         // each splits the words of the one before
   Merges merges;
   std::vector<std::int32_t> prefix;  // what the post-processor puts before a text

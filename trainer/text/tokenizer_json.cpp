@@ -6,6 +6,7 @@
 #include "format/base/value_access.h"
 #include "format/file/digest.h"
 #include "format/io/files.h"
+#include "trainer/text/nfc.h"
 #include "trainer/text/tokenizer.h"
 
 namespace ckpt {
@@ -85,7 +86,8 @@ class Parser {
   Result<Tokenizer> parse() && {
     CKPT_TRY(check_model());
     for (const Value* step : steps_of(root_["normalizer"], "normalizers")) {
-      return unimplemented(say("normalizer {}", type_of(*step)));
+      if (type_of(*step) != "NFC") return unimplemented(say("normalizer {}", type_of(*step)));
+      result_.nfc = true;
     }
     CKPT_TRY(read_splits());
     for (const Value* step : steps_of(root_["decoder"], "decoders")) {
@@ -199,9 +201,11 @@ class Parser {
       if (entry["id"] != token) {
         return malformed(say("gives the added token \"{}\" another id than {}, its place", content, token));
       }
-      result_.pieces[token] = content;
-      result_.added[entry["normalized"] == true ? 1 : 0].add({std::string(content), token, entry["single_word"] == true,
-                                                              entry["lstrip"] == true, entry["rstrip"] == true});
+      const bool normalized = entry["normalized"] == true;
+      std::string& piece = result_.pieces[token] = content;
+      if (normalized && result_.nfc) piece = changed_by_nfc(content).value_or(piece);
+      result_.added[normalized ? 1 : 0].add(
+          {piece, token, entry["single_word"] == true, entry["lstrip"] == true, entry["rstrip"] == true});
     }
     return {};
   }

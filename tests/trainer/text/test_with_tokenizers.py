@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+import unicodedata
 
 import pytest
 from support.cli import ROOT, need_module
@@ -12,6 +13,7 @@ from support.tokenizers import END, LETTERS, added, byte_level, small_tokenizer,
 pytestmark = pytest.mark.frameworks
 tokenizers = need_module("tokenizers")
 
+NFC = {"type": "NFC"}
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
@@ -146,3 +148,47 @@ def test_merges_as_pairs_in_any_order_and_bytes_without_a_token(tmp_path, model)
     for byte in (4, 6, 0xE9):
         del config["model"]["vocab"][LETTERS[byte]]
     assert_same_tokens(tmp_path, mixture(), write_json(tmp_path / "tokenizer.json", config))
+
+
+def normalizable():
+    """Every character that has a combining class or decomposes in Python's Unicode, which is newer than theirs."""
+    everything = map(chr, range(0x110000))
+    return [each for each in everything if unicodedata.combining(each) or not unicodedata.is_normalized("NFD", each)]
+
+
+def assert_same_with_nfc(folder, text, **parts):
+    config = small_tokenizer(**{"normalizer": NFC} | parts)
+    assert_same_tokens(folder, text, write_json(folder / "tokenizer.json", config))
+
+
+def test_nfc_of_each_character_whole_decomposed_and_between_marks(tmp_path):
+    cases = (f"{each} {unicodedata.normalize('NFD', each)} a\u0345{each}\u0334 " for each in normalizable())
+    assert_same_with_nfc(tmp_path, "".join(cases))
+
+
+def test_nfc_of_marks_and_jamo_in_any_order(tmp_path):
+    characters = "ae<=\0 \xc5\xea\u0300\u0301\u0302\u0323\u0327\u0338\u0344\u0345\u03b1\u07fd\u09c7\u09be\u0f73\u1e69"
+    characters += "\u1100\u1161\u11a7\u11a8\uac00\u212b\u304b\u3099\u4e00\U000105d2\u0307\U00011935\U00011930"
+    nested = {"type": "Sequence", "normalizers": [NFC, {"type": "Sequence", "normalizers": [NFC]}]}
+    assert_same_with_nfc(tmp_path, "".join(random.Random(0).choices(characters, k=50_000)), normalizer=nested)
+
+
+def test_a_long_row_of_marks_is_sorted_in_time(tmp_path):
+    """A quadratic sort would take 10^11 steps."""
+    count = 400_000
+    path = write_json(tmp_path / "tokenizer.json", small_tokenizer(normalizer=NFC))
+    text, normal = "\u0301" * count + "\u0323" * count, "\u0323" * count + "\u0301" * count
+    assert tokenize(tmp_path, text, path) == [255 - byte for byte in normal.encode()]
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_added_tokens_are_sought_before_nfc_or_after_it(tmp_path, normalized):
+    contents = ["<a>", "xe\u0301", "y\xe9", "ze"]
+    tokens = [added(END + place, content, normalized=normalized) for place, content in enumerate(contents)]
+    parts = [*contents, "x\xe9", "ye\u0301", "\u0301", "\u0338", " "]
+    assert_same_with_nfc(tmp_path, "".join(random.Random(0).choices(parts, k=3000)), added_tokens=tokens)
+
+
+def test_normalized_text_outlasts_a_batch_of_words(tmp_path):
+    text = "e\u0301.\n" * 100_000 + "<|endoftext|>o\u0308 the king" * 20_000
+    assert_same_with_nfc(tmp_path, text, pre_tokenizer=byte_level(add_prefix_space=True))

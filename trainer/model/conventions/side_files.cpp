@@ -10,7 +10,7 @@ namespace ckpt {
 namespace {
 
 // How a text is cut into words before the merges.
-enum class Words : std::uint8_t { gpt2, single_digits, llama3 };
+enum class Words : std::uint8_t { gpt2, single_digits, llama3, qwen2 };
 
 // By llama.cpp's name for it. Files from before there were names have GPT-2's.
 std::optional<Words> words_of(const Value& name) {
@@ -18,6 +18,7 @@ std::optional<Words> words_of(const Value& name) {
   if (among({Value(), "default", "gpt-2", "phi-2"})) return Words::gpt2;
   if (among({"smollm", "starcoder", "refact", "codeshell"})) return Words::single_digits;
   if (among({"llama-bpe", "llama3", "llama-v3"})) return Words::llama3;
+  if (name == "qwen2") return Words::qwen2;
   return std::nullopt;
 }
 
@@ -27,18 +28,29 @@ Value byte_level(bool with_gpt2_words) {
 }
 
 Value pre_tokenizer(Words words) {
-  constexpr const char* kLlama3Words =
-      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
   if (words == Words::gpt2) return byte_level(true);
+  const std::string regex = fmt::format("{}|{}|{}", R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+)",
+                                        words == Words::llama3 ? R"(\p{N}{1,3})" : R"(\p{N})",
+                                        R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)");
   const Value digits = Value::Map{{"type", "Digits"}, {"individual_digits", true}};
   const Value split = Value::Map{
-      {"type", "Split"}, {"pattern", Value::Map{{"Regex", kLlama3Words}}}, {"behavior", "Isolated"}, {"invert", false}};
-  const bool llama3 = words == Words::llama3;
-  return Value::Map{{"type", "Sequence"}, {"pretokenizers", Value::List{llama3 ? split : digits, byte_level(!llama3)}}};
+      {"type", "Split"}, {"pattern", Value::Map{{"Regex", regex}}}, {"behavior", "Isolated"}, {"invert", false}};
+  const Value::List steps =
+      words == Words::single_digits ? Value::List{digits, byte_level(true)} : Value::List{split, byte_level(false)};
+  return Value::Map{{"type", "Sequence"}, {"pretokenizers", steps}};
 }
 
 Value::Map plain_tokenizer_config() {
   return {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
+}
+
+// Of transformers' tokenizer class for the type, by role.
+std::vector<std::pair<const char*, const char*>> usual_special_tokens(const Value& model_type) {
+  constexpr const char* kEnd = "<|endoftext|>";
+  if (model_type == "gpt2") return {{"bos_token", kEnd}, {"eos_token", kEnd}, {"unk_token", kEnd}};
+  if (model_type == "qwen2" || model_type == "qwen3")
+    return {{"eos_token", kEnd}, {"unk_token", kEnd}, {"pad_token", kEnd}};
+  return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
 }
 
 // The vocabulary in a GGUF file's metadata, as the files of Hugging Face's libraries.
@@ -90,13 +102,21 @@ class GgufVocabulary {
     return config;
   }
 
+  // Where a model has more rows than its tokenizer has tokens, as Qwen does, llama.cpp names the rest [PADn]. Their
+  // type is "unused", but in some files "user-defined", which would have them matched in a text.
+  [[nodiscard]] std::size_t count_without_padding() const {
+    std::size_t count = tokens_->size();
+    while (count > 0 && text_of((*tokens_)[count - 1]) == fmt::format("[PAD{}]", count - 1)) --count;
+    return count;
+  }
+
   // The tokens that are matched whole, before the text is cut into words.
   [[nodiscard]] Value::List added_tokens() const {
     constexpr int kUnknown = 2, kControl = 3, kUserDefined = 4;
     const Value::List* types = items_of(get("token_type"));
     const std::array ends{id_of("bos").count(), id_of("eos").count()};
     Value::List added;
-    for (std::size_t id = 0; id < tokens_->size(); ++id) {
+    for (std::size_t id = 0, count = count_without_padding(); id < count; ++id) {
       const std::uint64_t type = item(types, id).count().value_or(std::ranges::count(ends, id) != 0 ? kControl : 0);
       if (type != kUnknown && type != kControl && type != kUserDefined) continue;
       added.emplace_back(Value::Map{{"id", id},
@@ -137,7 +157,7 @@ class GgufVocabulary {
   [[nodiscard]] Result<std::string> tokenizer(Words words) const {
     std::string vocab;
     std::unordered_set<std::string_view> seen;
-    for (std::size_t id = 0; id < tokens_->size(); ++id) {
+    for (std::size_t id = 0, count = count_without_padding(); id < count; ++id) {
       const std::optional<std::string_view> text = text_of((*tokens_)[id]);
       if (!text || !seen.insert(*text).second) {
         return fail(Code::MalformedFile, "token {} of tokenizer.ggml.tokens is not UTF-8, or occurs twice.", id);
@@ -147,11 +167,11 @@ class GgufVocabulary {
     if (!std::ranges::all_of(*items_of(get("merges")), [](const Value& merge) { return text_of(merge).has_value(); })) {
       return fail(Code::MalformedFile, "tokenizer.ggml.merges holds something other than UTF-8 text.");
     }
-    return fmt::format(
-        R"({{"version":"1.0","added_tokens":{},"normalizer":null,"pre_tokenizer":{},"post_processor":{},)"
-        R"("decoder":{},"model":{{"type":"BPE","ignore_merges":{},"vocab":{{{}}},"merges":{}}}}})",
-        compact_json(added_tokens()), compact_json(pre_tokenizer(words)), compact_json(post_processor(words)),
-        compact_json(byte_level(true)), words == Words::llama3, vocab, compact_json(get("merges")));
+    return fmt::format(R"({{"version":"1.0","added_tokens":{},"normalizer":{},"pre_tokenizer":{},"post_processor":{},)"
+                       R"("decoder":{},"model":{{"type":"BPE","ignore_merges":{},"vocab":{{{}}},"merges":{}}}}})",
+                       compact_json(added_tokens()), words == Words::qwen2 ? R"({"type":"NFC"})" : "null",
+                       compact_json(pre_tokenizer(words)), compact_json(post_processor(words)),
+                       compact_json(byte_level(true)), words == Words::llama3, vocab, compact_json(get("merges")));
   }
 
   const Value& metadata_;
@@ -191,8 +211,7 @@ Value::Map tokenizer_config_for(const Value& config, const Value& tokenizer) {
     return find_added_token(tokenizer, key, wanted)["content"];
   };
   Value::Map keys = plain_tokenizer_config();
-  for (const auto& [role, of_llama] : {std::pair("bos_token", "<s>"), {"eos_token", "</s>"}, {"unk_token", "<unk>"}}) {
-    const char* usual = config["model_type"] == "gpt2" ? "<|endoftext|>" : of_llama;
+  for (const auto& [role, usual] : usual_special_tokens(config["model_type"])) {
     Value text = tokenizer["model"]["vocab"][usual].is_null() ? added_token("content", usual) : Value(usual);
     const Value& id = config[std::string(role) + "_id"];
     if (text.is_null()) text = added_token("id", items_of(id) != nullptr ? item(items_of(id), 0) : id);

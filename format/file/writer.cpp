@@ -31,9 +31,11 @@ std::uint32_t features_of(const Manifest& manifest) {
   };
   const auto* files = origin == Origin::hf ? manifest.metadata[kHfKey].as<Value::Map>() : nullptr;
   if (files != nullptr && std::ranges::any_of(*files, is_accelerates)) return kAccelerateFeature;
+  if (origin != Origin::trainer) return 0;
   const Value& trainer = manifest.metadata["trainer"];
   const bool usual = trainer["padding"].is_null() && trainer["unfused"].is_null();
-  return origin == Origin::trainer && !usual ? kTrainerArithmeticFeature : 0;
+  const bool scaled = !manifest.metadata["model"]["rope_scaling"].is_null();
+  return (usual ? 0 : kTrainerArithmeticFeature) | (scaled ? kRotaryScalingFeature : 0);
 }
 
 }  // namespace

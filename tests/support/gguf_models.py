@@ -25,7 +25,8 @@ def describe(writer, config):
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
+    if hasattr(config, "head_dim"):
+        writer.add_key_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
 
@@ -38,10 +39,14 @@ def write_gguf(path, model, kind=Type.F32, more=lambda writer: None):
     for name, parameter in model.named_parameters():
         values = parameter.data.t() if ".h." in name and parameter.dim() == 2 else parameter.data
         own = kind if values.dim() == 2 else Type.F32
-        paired = pair_rows(values, config.head_dim) if "q_proj" in name or "k_proj" in name else values
+        interleaved = config.model_type == "llama" and ("q_proj" in name or "k_proj" in name)
+        paired = pair_rows(values, config.head_dim) if interleaved else values
         stored = gguf.quantize(paired.numpy().copy(), own)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), stored, raw_dtype=own)
         values.copy_(torch.tensor(gguf.dequantize(gguf.quantize(values.numpy().copy(), own), own)))
+    if config.model_type == "llama" and config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
     more(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,5 +1,6 @@
 """Small random models of transformers, and comparing them with what the trainer makes of them."""
 
+import copy
 import random
 
 import pytest
@@ -12,12 +13,16 @@ VOCAB, SEQ = 50, 12
 TOKENS = random.Random(0).choices(range(VOCAB), k=2 * SEQ + 1)
 SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"max_position_embeddings": 16, "bos_token_id": 3, "eos_token_id": 4}
+# A head of 8 then has a pair of channels on each of the scaling's three stretches.
+SCALED = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 2.0}
+SCALED["original_max_position_embeddings"] = 24
 
 
 def random_model(kind, **options):
     """Every weight is far from its usual start, so that each one shows in the loss."""
     torch.manual_seed(0)
-    sizes = SIZES | ({} if kind == "gpt2" else {"intermediate_size": 64}) | options
+    sizes = SIZES | ({} if kind == "gpt2" else {"intermediate_size": 64})
+    sizes |= ({"num_key_value_heads": 2} if kind.startswith("qwen") else {}) | copy.deepcopy(options)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
     with torch.no_grad():
         for name, parameter in model.named_parameters():

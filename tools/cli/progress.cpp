@@ -52,7 +52,7 @@ void ProgressView::begin(const Training& training) {
   const std::uint64_t frozen = by_role[Role::frozen];
   const ModelConfig& config = training.config;
   line(say("{} with {} parameters{}: {} layers, {} heads, {} channels, context {}, vocabulary {}",
-           config.arch == Arch::llama ? "Llama" : "GPT-2", with_commas(by_role[Role::trainable] + frozen),
+           arch_title(config.arch), with_commas(by_role[Role::trainable] + frozen),
            frozen != 0 ? say(", {} of them frozen", with_commas(frozen)) : "", config.layers, config.heads,
            config.channels, config.context, config.vocab));
   const unsigned ranks = training.ranks().size();

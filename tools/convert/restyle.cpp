@@ -85,7 +85,7 @@ Result<View> stack_layers(const FoundModel& model, const LlmcTensor& tensor, Fie
 Result<LlmcSizes> llmc_sizes(const ModelConfig& config) {
   constexpr std::uint64_t kVocabularyMultiple = 128;  // llm.c's kernels need it
   const ModelConfig plain{config.layers, config.heads, config.channels, config.context, config.vocab};
-  const std::string other = config.arch != plain.arch ? "the Llama architecture"
+  const std::string other = config.arch != plain.arch ? say("the {} architecture", arch_title(config.arch))
                             : config.norm != plain.norm
                                 ? say("{} norm", kNormNames.at(static_cast<std::size_t>(config.norm)))
                             : config.hidden != plain.hidden     ? say("an MLP of width {}", config.hidden)

@@ -45,11 +45,13 @@ void swiglu_backward(std::size_t rows, std::size_t width, const float* gate_up, 
   });
 }
 
-void rotary_angles(double theta, std::size_t head_size, std::size_t first, std::size_t count, float* angles) {
+void rotary_angles(double theta, const std::optional<RotaryScaling>& scaling, std::size_t head_size, std::size_t first,
+                   std::size_t count, float* angles) {
   const std::size_t half = head_size / 2;
   for (std::size_t i = 0; i < half; ++i) {
     const float exponent = static_cast<float>(i) / static_cast<float>(half);
-    const float frequency = 1 / static_cast<float>(portable_exp(portable_log(theta) * exponent));
+    const float plain = 1 / static_cast<float>(portable_exp(portable_log(theta) * exponent));
+    const float frequency = scaling ? scaling->scaled(plain) : plain;
     for (std::size_t row = 0; row < count; ++row) {
       const double turns = static_cast<float>(first + row) * frequency * (std::numbers::inv_pi / 2);
       const CosSin angle = portable_cos_sin(turns - std::floor(turns));

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
+
+#include "trainer/kernels/rotary_scaling.h"
 
 namespace ckpt {
 
@@ -23,7 +26,8 @@ struct Rotation {
 };
 
 // The angles of `count` positions from `first`, rounded as Hugging Face's Llama rounds them.
-void rotary_angles(double theta, std::size_t head_size, std::size_t first, std::size_t count, float* angles);
+void rotary_angles(double theta, const std::optional<RotaryScaling>& scaling, std::size_t head_size, std::size_t first,
+                   std::size_t count, float* angles);
 
 // In place. A rotation's gradient is the same rotation backwards.
 void rotate_forward(const Rotation& op, float* values);

@@ -8,14 +8,14 @@ namespace ckpt {
 
 Activations carve_activations(const ModelConfig& config, const Passes& passes, std::uint64_t frozen_layers,
                               Carver& carver) {
-  const bool llama = config.arch == Arch::llama;
+  const bool llama = config.is_llama_like();
   const Size rows = Size(passes.batch) * passes.seq;
   const Size stream = rows * config.channels;
   const Size statistics = (config.norm == NormKind::batch ? Size(config.channels) : rows * config.norm_groups) * 2;
   const std::uint64_t inner_width = llama ? 2 * config.hidden : config.hidden;
   const auto norm = [&] { return NormActivations{carver.take(stream), carver.take(stream), carver.take(statistics)}; };
   const auto block = [&] {
-    return BlockActivations{
+    BlockActivations buffers{
         .ln_1 = norm(),
         .qkv = carver.take(rows * config.qkv_width()),
         .attended = carver.take(rows * config.query_width()),
@@ -25,6 +25,9 @@ Activations carve_activations(const ModelConfig& config, const Passes& passes, s
         .hidden = carver.take(rows * config.hidden),
         .inner = carver.take(rows * inner_width),
     };
+    buffers.projected = config.has_head_norms() ? carver.take(rows * config.qkv_width()) : buffers.qkv;
+    if (config.has_head_norms()) buffers.head_statistics = carver.take(rows * (config.heads + 2 * config.kv_heads) * 2);
+    return buffers;
   };
 
   // A block's output may overwrite its input. The lowest block that must last can thus use the buffers of those below.
@@ -45,6 +48,7 @@ Activations carve_activations(const ModelConfig& config, const Passes& passes, s
   all.d_narrow = carver.take(rows * std::max(config.channels, config.query_width()));
   all.d_wide = carver.take(rows * std::max(inner_width, config.qkv_width()));
   if (llama) all.d_hidden = carver.take(rows * config.hidden);
+  if (config.has_head_norms()) all.d_head_scales = carver.take(config.qkv_width());
   return all;
 }
 

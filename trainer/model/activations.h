@@ -30,6 +30,8 @@ struct NormActivations {
 
 struct BlockActivations {
   NormActivations ln_1;
+  float* projected;             // [rows, qkv_width], before the heads' norms if there are any; else qkv itself
+  float* head_statistics;       // see HeadNorm
   float* qkv;                   // [rows, qkv_width]
   float* attended;              // [rows, query_width]
   float* attention_statistics;  // see Attention
@@ -47,10 +49,11 @@ struct Activations {
   float* angles;               // [seq, head_size], for rotary positions
 
   // All layers share the backward pass's buffers.
-  float* d_stream;  // [rows, c]
-  float* d_narrow;  // [rows, c or query_width]
-  float* d_wide;    // like qkv or `inner`
-  float* d_hidden;  // [rows, hidden], for SwiGLU
+  float* d_stream;       // [rows, c]
+  float* d_narrow;       // [rows, c or query_width]
+  float* d_wide;         // like qkv or `inner`
+  float* d_hidden;       // [rows, hidden], for SwiGLU
+  float* d_head_scales;  // [qkv_width], for the heads' norms
 };
 
 // No backward pass reaches the first `frozen_layers` blocks.

@@ -28,7 +28,7 @@ void Transformer::backward_block(std::size_t layer) {
   const BlockParameters& p = parameters_.blocks[layer];
   const BlockActivations& a = activations_.blocks[layer];
   const Activations& d = activations_;
-  const bool llama = config_.arch == Arch::llama;
+  const bool llama = config_.is_llama_like();
   const auto if_needed = [&](Step step, float* d_in) { return learns_before(layer, step) ? d_in : nullptr; };
 
   backward_linear(p.mlp_out, a.hidden, d.d_stream, if_needed(kMlpOut, llama ? d.d_hidden : d.d_wide),
@@ -42,6 +42,9 @@ void Transformer::backward_block(std::size_t layer) {
   if (!learns_before(layer, kAttentionOut)) return;
   attention_backward(attention(a), d.d_narrow, d.d_wide);
   if (llama) rotate_backward(rotation(), d.d_wide);
+  if (config_.has_head_norms()) {
+    head_norm_backward(head_norm(p, a), {d.d_wide, p.query_scale.gradient, p.key_scale.gradient, d.d_head_scales});
+  }
   backward_linear(p.qkv, a.ln_1.out, d.d_wide, if_needed(kQkv, d.d_narrow));
   backward_norm(p.ln_1, a.ln_1, learns_before(layer, kNorm1), true);
 }

@@ -5,6 +5,7 @@
 #include "trainer/kernels/attention.h"
 #include "trainer/kernels/elementwise.h"
 #include "trainer/kernels/embedding.h"
+#include "trainer/kernels/head_norm.h"
 #include "trainer/kernels/parallel.h"
 
 namespace ckpt {
@@ -28,6 +29,7 @@ Decoder::Buffers Decoder::carve(const ModelConfig& config, std::uint64_t positio
           .gate_up = carver.take(rows * config.hidden * 2),
           .angles = carver.take(rows * config.head_size),
           .statistics = carver.take(Size(config.channels) * 2),
+          .head_statistics = carver.take(rows * (config.heads + 2 * config.kv_heads) * 2),
           .logits = carver.take(config.vocab)};
 }
 
@@ -77,8 +79,9 @@ void Decoder::normalise(const NormParameters& parameters, const float* in, std::
 
 void Decoder::run_blocks(std::span<const std::int32_t> tokens, std::uint64_t position) const {
   const float* positions = nullptr;
-  if (config_.arch == Arch::llama) {
-    rotary_angles(config_.rope_theta, config_.head_size, position, tokens.size(), buffers_.angles);
+  if (config_.is_llama_like()) {
+    rotary_angles(config_.rope_theta, config_.rope_scaling, config_.head_size, position, tokens.size(),
+                  buffers_.angles);
   } else {
     positions = parameters_.positions.values + position * config_.channels;
   }
@@ -95,8 +98,16 @@ void Decoder::run_block(std::size_t layer, std::size_t rows, std::uint64_t posit
 
   normalise(p.ln_1, b.stream, rows);
   project(p.qkv, rows, b.narrow, qkv);
-  if (c.arch == Arch::llama)
-    rotate_forward({rows, rows, c.heads + c.kv_heads, c.head_size, c.qkv_width(), b.angles}, qkv);
+  if (c.has_head_norms()) {
+    head_norm_forward({{1, rows, c.heads, c.head_size, c.kv_heads},
+                       qkv,
+                       p.query_scale.values,
+                       p.key_scale.values,
+                       qkv,
+                       b.head_statistics,
+                       static_cast<float>(c.norm_eps)});
+  }
+  if (c.is_llama_like()) rotate_forward({rows, rows, c.heads + c.kv_heads, c.head_size, c.qkv_width(), b.angles}, qkv);
   for (std::size_t row = 0; row < rows; ++row) {
     attention_last_position({1, position + row + 1, c.heads, c.head_size, c.kv_heads}, cache,
                             b.narrow + row * c.query_width());
@@ -104,7 +115,7 @@ void Decoder::run_block(std::size_t layer, std::size_t rows, std::uint64_t posit
   project(p.attention_out, rows, b.narrow, b.middle, {.residual = b.stream});
 
   normalise(p.ln_2, b.middle, rows);
-  if (c.arch == Arch::llama) {
+  if (c.is_llama_like()) {
     project(p.mlp_in, rows, b.narrow, b.gate_up);
     swiglu_forward(rows, c.hidden, b.gate_up, b.hidden);
   } else {

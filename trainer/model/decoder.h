@@ -29,7 +29,7 @@ class Decoder {
   // All but the cache and the logits have a row for each token of a run.
   struct Buffers {
     float* cache;  // [layers, positions, qkv_width]
-    float *stream, *middle, *narrow, *hidden, *gate_up, *angles, *statistics, *logits;
+    float *stream, *middle, *narrow, *hidden, *gate_up, *angles, *statistics, *head_statistics, *logits;
   };
 
   Decoder(const ModelConfig& config, std::uint64_t positions, NormShape norm_shape)

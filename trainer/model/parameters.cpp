@@ -57,11 +57,11 @@ class Dealer {
     return norm;
   }
 
-  Linear linear(int parts = 1) {
+  Linear linear(bool biased, int parts = 1) {
     Linear layer;
     for (int part = 0; part < parts; ++part) {
       const Shape& shape = state_.plan()[storages_[dealt_]].shape;
-      layer.parts.push_back({next(), config_.arch == Arch::gpt2 ? next() : Parameter(), layer.outputs, shape.front()});
+      layer.parts.push_back({next(), biased ? next() : Parameter(), layer.outputs, shape.front()});
       layer.inputs = shape.back();
       layer.outputs += shape.front();
     }
@@ -69,8 +69,14 @@ class Dealer {
   }
 
   BlockParameters block() {
-    if (config_.arch == Arch::gpt2) return {norm(), linear(), linear(), norm(), linear(), linear()};
-    BlockParameters block{.qkv = linear(3), .attention_out = linear(), .mlp_in = linear(2), .mlp_out = linear()};
+    if (config_.arch == Arch::gpt2) return {norm(), linear(true), linear(true), norm(), linear(true), linear(true)};
+    BlockParameters block{.qkv = linear(config_.has_qkv_bias(), 3), .attention_out = linear(false)};
+    if (config_.has_head_norms()) {
+      block.query_scale = next();
+      block.key_scale = next();
+    }
+    block.mlp_in = linear(false, 2);
+    block.mlp_out = linear(false);
     block.ln_1 = norm();
     block.ln_2 = norm();
     return block;

@@ -1,4 +1,4 @@
-// Where a State holds a model's tensors, arranged by the part that they play in either architecture.
+// Where a State holds a model's tensors, arranged by the part that they play in any architecture.
 #pragma once
 
 #include <span>
@@ -41,7 +41,8 @@ struct BlockParameters {
   NormParameters ln_1;
   Linear qkv, attention_out;
   NormParameters ln_2;
-  Linear mlp_in, mlp_out;  // Llama's mlp_in gives the gate, then what it gates
+  Linear mlp_in, mlp_out;            // Llama's mlp_in gives the gate, then what it gates
+  Parameter query_scale, key_scale;  // of the heads' norms
 };
 
 struct Parameters {

@@ -66,8 +66,8 @@ Result<Transformer> Transformer::create(const ModelConfig& config, const State& 
   const std::uint64_t frozen_layers = count_frozen_layers(config, state.plan());
   model.activation_memory_ = CKPT_TRY(allocate_for(
       [&](Carver& carver) { model.activations_ = carve_activations(config, passes, frozen_layers, carver); }));
-  if (config.arch == Arch::llama) {
-    rotary_angles(config.rope_theta, config.head_size, 0, passes.seq, model.activations_.angles);
+  if (config.is_llama_like()) {
+    rotary_angles(config.rope_theta, config.rope_scaling, config.head_size, 0, passes.seq, model.activations_.angles);
   }
   const auto follow = [&](const NormParameters& norm) {
     for (float* const stored : {norm.running_mean, norm.running_variance}) {
@@ -85,8 +85,9 @@ Result<Transformer> Transformer::create(const ModelConfig& config, const State& 
 std::size_t Transformer::find_first_learner() const {
   std::vector<bool> learns{parameters_.tokens.gradient != nullptr || parameters_.positions.gradient != nullptr};
   for (const BlockParameters& p : parameters_.blocks) {
-    learns.insert(learns.end(), {p.ln_1.learns(), p.qkv.learns(), p.attention_out.learns(), p.ln_2.learns(),
-                                 p.mlp_in.learns(), p.mlp_out.learns()});
+    const bool scales_learn = p.query_scale.gradient != nullptr || p.key_scale.gradient != nullptr;
+    learns.insert(learns.end(), {p.ln_1.learns(), p.qkv.learns() || scales_learn, p.attention_out.learns(),
+                                 p.ln_2.learns(), p.mlp_in.learns(), p.mlp_out.learns()});
   }
   learns.push_back(parameters_.ln_f.learns());
   return std::find(learns.begin(), learns.end(), true) - learns.begin();
@@ -128,6 +129,16 @@ Attention Transformer::attention(const BlockActivations& activations) const {
           activations.attention_statistics};
 }
 
+HeadNorm Transformer::head_norm(const BlockParameters& parameters, const BlockActivations& activations) const {
+  return {.shape = attention(activations).shape,
+          .in = activations.projected,
+          .query_weight = parameters.query_scale.values,
+          .key_weight = parameters.key_scale.values,
+          .out = activations.qkv,
+          .statistics = activations.head_statistics,
+          .eps = static_cast<float>(config_.norm_eps)};
+}
+
 Rotation Transformer::rotation() const {
   return {rows(),
           passes_.seq,
@@ -161,10 +172,11 @@ void Transformer::forward(Tokens inputs, Mode mode) {
 void Transformer::forward_block(std::size_t layer, Mode mode) {
   const BlockParameters& p = parameters_.blocks[layer];
   const BlockActivations& a = activations_.blocks[layer];
-  const bool llama = config_.arch == Arch::llama;
+  const bool llama = config_.is_llama_like();
 
   forward_norm(p.ln_1, a.ln_1, mode);
-  p.qkv.forward(rows(), a.ln_1.out, a.qkv);
+  p.qkv.forward(rows(), a.ln_1.out, a.projected);
+  if (config_.has_head_norms()) head_norm_forward(head_norm(p, a));
   if (llama) rotate_forward(rotation(), a.qkv);
   attention_forward(attention(a));
   p.attention_out.forward(rows(), a.attended, a.ln_2.in, {.residual = a.ln_1.in});

@@ -1,4 +1,4 @@
-// The forward and backward passes of GPT-2 and Llama. They only read the State, so it may be saved while they run.
+// The forward and backward passes of every architecture. They only read the State, so it may be saved while they run.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 
 #include "trainer/kernels/attention.h"
 #include "trainer/kernels/elementwise.h"
+#include "trainer/kernels/head_norm.h"
 #include "trainer/model/activations.h"
 #include "trainer/model/parameters.h"
 
@@ -61,6 +62,7 @@ class Transformer {
   }
   [[nodiscard]] Norm norm(const NormParameters& parameters, const NormActivations& activations) const;
   [[nodiscard]] Attention attention(const BlockActivations& activations) const;
+  [[nodiscard]] HeadNorm head_norm(const BlockParameters& parameters, const BlockActivations& activations) const;
   [[nodiscard]] Rotation rotation() const;
 
   float run(Tokens inputs, Tokens targets, Mode mode);

@@ -44,7 +44,7 @@ Result<bool> settle_kernels(const TrainRequest& request, Settings& settings, boo
 std::optional<std::uint64_t> padding_row(const Value& id, const ModelConfig& config) {
   const auto vocab = static_cast<double>(config.vocab);
   const double row = id.number().value_or(vocab);
-  if (config.arch != Arch::llama || !(row >= -vocab && row < vocab)) return std::nullopt;
+  if (!config.is_llama_like() || !(row >= -vocab && row < vocab)) return std::nullopt;
   return static_cast<std::uint64_t>(row < 0 ? row + vocab : row);
 }
 

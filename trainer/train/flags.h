@@ -23,7 +23,7 @@ struct TrainFlags {
   bool assume_model_order = false;
   std::uint64_t layers = 4, heads = 4, channels = 128, context = 0, vocab = 0, seed = 42;
   std::string arch = "gpt2", norm;
-  std::uint64_t norm_groups = 0, kv_heads = 0, hidden = 0;
+  std::uint64_t norm_groups = 0, kv_heads = 0, head_size = 0, hidden = 0;
   double rope_theta = 0;
   bool untied = false;
   std::vector<std::string> freeze;

@@ -22,20 +22,14 @@ bool agree_on(std::string_view name, const FlagValues& a, const FlagValues& b) {
 
 // Those that run.json shows of any model.
 FlagValues size_flags(const ModelConfig& config) {
-  return {{"arch", kArchNames.at(static_cast<std::size_t>(config.arch))},
-          {"layers", config.layers},
-          {"heads", config.heads},
-          {"channels", config.channels},
-          {"context", config.context},
-          {"vocab", config.vocab}};
+  return {{"arch", arch_name(config.arch)}, {"layers", config.layers},   {"heads", config.heads},
+          {"channels", config.channels},    {"context", config.context}, {"vocab", config.vocab}};
 }
 
 FlagValues finer_flags(const ModelConfig& config) {
-  return {{"hidden", config.hidden},
-          {"kv-heads", config.kv_heads},
-          {"rope-theta", config.rope_theta},
-          {"untied", !config.tied},
-          {"norm", kNormNames.at(static_cast<std::size_t>(config.norm))},
+  return {{"hidden", config.hidden},          {"kv-heads", config.kv_heads},
+          {"head-size", config.head_size},    {"rope-theta", config.rope_theta},
+          {"untied", !config.tied},           {"norm", kNormNames.at(static_cast<std::size_t>(config.norm))},
           {"norm-groups", config.norm_groups}};
 }
 
@@ -136,7 +130,7 @@ Status fill_sizes(TrainFlags& flags) {
   if (flags.keep_best != 0 && (flags.val.empty() || flags.val_every == 0)) {
     return fail(Code::BadUsage, "--keep-best needs validation: give --val, and a --val-every above 0.");
   }
-  if (flags.arch != "llama" && flags.rope_theta != 0) return fail(Code::BadUsage, "--rope-theta needs --arch llama.");
+  if (flags.arch == "gpt2" && flags.rope_theta != 0) return fail(Code::BadUsage, "--rope-theta needs --arch llama.");
   return {};
 }
 
@@ -189,16 +183,16 @@ void drop_superseded(const FlagValues& given, FlagValues& older) {
 }
 
 ModelConfig config_of(const TrainFlags& flags) {
-  const bool llama = flags.arch == "llama";
   ModelConfig config{flags.layers,  flags.heads, flags.channels,
-                     flags.context, flags.vocab, llama ? Arch::llama : Arch::gpt2};
+                     flags.context, flags.vocab, find_arch(flags.arch).value()};
   if (!flags.norm.empty())
     config.norm = static_cast<NormKind>(std::ranges::find(kNormNames, flags.norm) - kNormNames.begin());
   if (config.norm == NormKind::group) config.norm_groups = flags.heads;
   // Three matrices of 8/3 the width have the parameters of GPT-2's two.
-  if (llama) config.hidden = units_in(units_in(flags.channels * 8, 3), 64) * 64;
+  if (config.is_llama_like()) config.hidden = units_in(units_in(flags.channels * 8, 3), 64) * 64;
   if (flags.norm_groups != 0) config.norm_groups = flags.norm_groups;
   if (flags.kv_heads != 0) config.kv_heads = flags.kv_heads;
+  if (flags.head_size != 0) config.head_size = flags.head_size;
   if (flags.hidden != 0) config.hidden = flags.hidden;
   if (flags.rope_theta != 0) config.rope_theta = flags.rope_theta;
   config.tied = !flags.untied;

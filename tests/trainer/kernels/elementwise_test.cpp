@@ -134,7 +134,7 @@ TEST_CASE("SwiGLU and its gradient match their references, also where the expone
 TEST_CASE("rotary angles fall geometrically with the channel, from any first position") {
   constexpr std::size_t kHalf = 6, kFirst = 5, kCount = 9;
   Floats angles = unwritten(kCount * 2 * kHalf);
-  rotary_angles(500, 2 * kHalf, kFirst, kCount, angles.data());
+  rotary_angles(500, {}, 2 * kHalf, kFirst, kCount, angles.data());
   Doubles expected;
   for (std::size_t i = 0; i < angles.size(); ++i) {
     const std::size_t position = kFirst + i / (2 * kHalf);

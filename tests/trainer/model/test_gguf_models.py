@@ -25,6 +25,9 @@ from support.language_models import (  # noqa: E402
     start,
 )
 
+LLAMA_3_2 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3_2["original_max_position_embeddings"] = 8192
+
 
 @pytest.mark.parametrize(
     ("arch", "kind", "options"),
@@ -35,6 +38,9 @@ from support.language_models import (  # noqa: E402
         ("llama", Type.Q8_0, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
         ("llama", Type.Q4_0, {"num_key_value_heads": 2}),
         ("llama", Type.Q5_0, {}),
+        ("llama", Type.F32, {"head_dim": 64, "rope_parameters": LLAMA_3_2, "max_position_embeddings": 131072}),
+        ("qwen2", Type.Q8_0, {"tie_word_embeddings": True}),
+        ("qwen3", Type.BF16, {"head_dim": 16}),
         ("gpt2", Type.F16, {"tie_word_embeddings": False}),
         ("gpt2", Type.Q4_0, {"layer_norm_epsilon": 0.05}),
     ],
@@ -88,7 +94,7 @@ def test_settings_that_change_nothing_are_accepted(tmp_path):
 
 
 REFUSED = {
-    'general.architecture "qwen2"': lambda writer: writer.add_string("general.architecture", "qwen2"),
+    'general.architecture "gemma"': lambda writer: writer.add_string("general.architecture", "gemma"),
     'llama.rope.scaling.type "yarn"': lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN),
     "llama.rope.scaling.factor 4": lambda writer: writer.add_rope_scaling_factor(4.0),
     "llama.rope.dimension_count 4": lambda writer: writer.add_rope_dimension_count(4),
@@ -96,7 +102,7 @@ REFUSED = {
     "llama.attention.sliding_window 8": lambda writer: writer.add_sliding_window(8),
     "llama.attention.causal false": lambda writer: writer.add_causal_attention(False),
     "llama.expert_count 8": lambda writer: writer.add_expert_count(8),
-    "rope_freqs.weight scales": lambda writer: writer.add_tensor("rope_freqs.weight", torch.ones(4).numpy()),
+    "rope_freqs.weight scales": lambda writer: writer.add_tensor("rope_freqs.weight", torch.full([4], 2.0).numpy()),
     "blk.0.attn_q.bias": lambda writer: writer.add_tensor("blk.0.attn_q.bias", torch.ones(32).numpy()),
 }
 

@@ -1,4 +1,4 @@
-"""Hugging Face's GPT-2 and Llama into the trainer and back, and what is refused on either way."""
+"""Hugging Face's models into the trainer and back, and what is refused on either way."""
 
 import json
 
@@ -12,6 +12,7 @@ transformers = need_module("transformers")
 safetensors = need_module("safetensors.torch")
 
 from support.language_models import (  # noqa: E402
+    SCALED,
     VOCAB,
     assert_comes_back,
     assert_same_loss,
@@ -161,7 +162,12 @@ def test_running_statistics_are_taken_over_as_state(tmp_path):
     [
         ("llama", "model_type", "mistral"),
         ("llama", "rope_scaling", {"type": "linear", "factor": 2.0}),
-        ("llama", "rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
+        ("llama", "rope_parameters", SCALED | {"attention_factor": 2}),
+        ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4}),
+        ("qwen2", "use_sliding_window", True),
+        ("qwen3", "use_sliding_window", True),
+        ("qwen3", "attention_bias", True),
+        ("qwen3", "model_type", "qwen3_moe"),
         ("llama", "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "attention_bias", True),
@@ -192,6 +198,9 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, kind, ke
         ({"num_attention_heads": 0}, "heads is 0"),
         ({"num_key_value_heads": 3}, "not divisible"),
         ({"intermediate_size": 65}, "model.layers.0.mlp.gate_proj.weight is f32 [64, 32]"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "needs a positive factor"),
+        ({"rope_scaling": SCALED | {"high_freq_factor": 1}}, "needs a high_freq_factor above"),
+        ({"rope_scaling": SCALED, "original_max_position_embeddings": 8}, "has original_max_position_embeddings 8"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2."),
         ({"num_hidden_layers": 1}, "would not use: model.layers.1."),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),

@@ -16,7 +16,7 @@ namespace {
 
 constexpr ModelConfig kOdd{.layers = 2, .heads = 3, .channels = 48, .context = 41, .vocab = 67};
 
-// Between them, every part that either architecture can have.
+// Between them, every part that an architecture can have.
 constexpr auto kVariants = std::to_array<ModelConfig>({
     kOdd,
     {3, 3, 48, 41, 67, Arch::gpt2, NormKind::batch},
@@ -31,6 +31,22 @@ constexpr auto kVariants = std::to_array<ModelConfig>({
      .hidden = 75,
      .tied = false},
     {2, 3, 42, 41, 67, Arch::llama, NormKind::group, 2},
+    {.layers = 2,
+     .heads = 2,
+     .channels = 36,
+     .context = 41,
+     .vocab = 67,
+     .arch = Arch::qwen2,
+     .kv_heads = 1,
+     .rope_scaling = RotaryScaling{4, 1, 4, 32}},
+    {.layers = 3,
+     .heads = 4,
+     .channels = 30,
+     .context = 41,
+     .vocab = 67,
+     .arch = Arch::qwen3,
+     .kv_heads = 2,
+     .head_size = 22},
 });
 
 struct Batch {

@@ -58,6 +58,11 @@ class TensorList {
     if (config_.arch == Arch::gpt2) add(name + ".bias", {outputs}, Kind::bias);
   }
 
+  void projection(const std::string& name, std::uint64_t outputs) {
+    add(name + ".weight", {outputs, config_.channels}, Kind::matrix);
+    if (config_.has_qkv_bias()) add(name + ".bias", {outputs}, Kind::bias);
+  }
+
   void norm(const std::string& name) {
     add(name + ".weight", {config_.channels}, Kind::scale);
     if (config_.norm != NormKind::rms) add(name + ".bias", {config_.channels}, Kind::bias);
@@ -78,7 +83,7 @@ void list_gpt2(const C& c, TensorList& list) {
   for (std::uint64_t layer = 0; layer < c.layers; ++layer) {
     const std::string block = fmt::format("h.{}.", layer);
     list.norm(block + "ln_1");
-    list.linear(block + "attn.c_attn", c.qkv_width(), c.channels);
+    list.projection(block + "attn.c_attn", c.qkv_width());
     list.linear(block + "attn.c_proj", c.channels, c.query_width(), Kind::output_matrix);
     list.norm(block + "ln_2");
     list.linear(block + "mlp.c_fc", c.hidden, c.channels);
@@ -91,10 +96,14 @@ void list_llama(const C& c, TensorList& list) {
   list.add("model.embed_tokens.weight", {c.vocab, c.channels}, Kind::matrix);
   for (std::uint64_t layer = 0; layer < c.layers; ++layer) {
     const std::string block = fmt::format("model.layers.{}.", layer);
-    list.linear(block + "self_attn.q_proj", c.query_width(), c.channels);
-    list.linear(block + "self_attn.k_proj", c.key_width(), c.channels);
-    list.linear(block + "self_attn.v_proj", c.key_width(), c.channels);
+    list.projection(block + "self_attn.q_proj", c.query_width());
+    list.projection(block + "self_attn.k_proj", c.key_width());
+    list.projection(block + "self_attn.v_proj", c.key_width());
     list.linear(block + "self_attn.o_proj", c.channels, c.query_width(), Kind::output_matrix);
+    if (c.has_head_norms()) {
+      list.add(block + "self_attn.q_norm.weight", {c.head_size}, Kind::scale);
+      list.add(block + "self_attn.k_norm.weight", {c.head_size}, Kind::scale);
+    }
     list.linear(block + "mlp.gate_proj", c.hidden, c.channels);
     list.linear(block + "mlp.up_proj", c.hidden, c.channels);
     list.linear(block + "mlp.down_proj", c.channels, c.hidden, Kind::output_matrix);
@@ -104,17 +113,63 @@ void list_llama(const C& c, TensorList& list) {
   list.norm("model.norm");
 }
 
+constexpr auto kScalingKeys = std::to_array<std::pair<const char*, double RotaryScaling::*>>(
+    {{"factor", &RotaryScaling::factor},
+     {"low_freq_factor", &RotaryScaling::low_turns},
+     {"high_freq_factor", &RotaryScaling::high_turns},
+     {"original_max_position_embeddings", &RotaryScaling::original_context}});
+
+Status check_scaling(const RotaryScaling& scaling) {
+  constexpr double kLeast = 1e-6;  // within these bounds, nothing overflows in f32
+  for (const auto& [key, member] : kScalingKeys) {
+    if (scaling.*member >= kLeast && scaling.*member <= kMostTokens) continue;
+    return fail(Code::BadUsage, "the scaling of rotary positions needs a positive {} below 2^31.", key);
+  }
+  if (scaling.high_turns - scaling.low_turns >= kLeast) return {};
+  return fail(Code::BadUsage, "the scaling of rotary positions needs a high_freq_factor above its low_freq_factor.");
+}
+
 }  // namespace
+
+std::optional<Arch> find_arch(const Value& name) {
+  const auto* const found = std::ranges::find_if(kArchNames, [&](const char* known) { return name == known; });
+  return found != kArchNames.end() ? std::optional(static_cast<Arch>(found - kArchNames.begin())) : std::nullopt;
+}
+
+const char* arch_name(Arch arch) { return kArchNames.at(static_cast<std::size_t>(arch)); }
+
+const char* arch_title(Arch arch) {
+  return std::array{"GPT-2", "Llama", "Qwen2", "Qwen3"}.at(static_cast<std::size_t>(arch));
+}
+
+Value::Map scaling_value(const RotaryScaling& scaling) {
+  Value::Map map;
+  for (const auto& [key, member] : kScalingKeys) {
+    const double number = scaling.*member;
+    const bool whole = member == &RotaryScaling::original_context && number == std::floor(number);
+    map.push_back({key, whole ? Value(static_cast<std::uint64_t>(number)) : Value(number)});
+  }
+  return map;
+}
+
+RotaryScaling scaling_from(const Value& value) {
+  RotaryScaling scaling;
+  for (const auto& [key, member] : kScalingKeys) scaling.*member = value[key].number().value_or(0);
+  return scaling;
+}
 
 Status check_config(const C& config) {
   CKPT_TRY(check_sizes(config));
   if (config.heads % config.kv_heads != 0) {
     return fail(Code::BadUsage, "--heads {} is not divisible by --kv-heads {}.", config.heads, config.kv_heads);
   }
-  if (config.arch == Arch::gpt2 && (config.kv_heads != config.heads || config.query_width() != config.channels)) {
+  if (config.arch == Arch::gpt2 && config.kv_heads != config.heads) {
     return fail(Code::BadUsage, "GPT-2's heads each have their own keys and values. --kv-heads needs --arch llama.");
   }
-  if (config.arch == Arch::llama && config.head_size % 2 != 0) {
+  if (config.arch == Arch::gpt2 && config.query_width() != config.channels) {
+    return fail(Code::BadUsage, "GPT-2's heads share out its channels. --head-size needs --arch llama.");
+  }
+  if (config.is_llama_like() && config.head_size % 2 != 0) {
     return fail(Code::BadUsage, "rotary positions turn pairs of channels, but a head has {}. Change --heads.",
                 config.head_size);
   }
@@ -131,7 +186,7 @@ Status check_config(const C& config) {
   if (!(config.norm_eps >= 0 && config.norm_eps < 1)) {
     return fail(Code::BadUsage, "the norm's epsilon is {}, but must be from 0 to below 1.", config.norm_eps);
   }
-  return {};
+  return config.rope_scaling ? check_scaling(*config.rope_scaling) : Status();
 }
 
 Status check_seq(std::uint64_t seq, std::uint64_t context) {
@@ -140,12 +195,13 @@ Status check_seq(std::uint64_t seq, std::uint64_t context) {
 }
 
 Value config_value(const C& config) {
-  Value::Map map{{"arch", kArchNames.at(static_cast<std::size_t>(config.arch))}};
+  Value::Map map{{"arch", arch_name(config.arch)}};
   for (const SizeRule& rule : kSizes) map.push_back({rule.key, config.*rule.member});
   map.push_back({"norm", kNormNames.at(static_cast<std::size_t>(config.norm))});
   map.push_back({"norm_eps", config.norm_eps});
   map.push_back({"tied", config.tied});
-  if (config.arch == Arch::llama) map.push_back({"rope_theta", config.rope_theta});
+  if (config.is_llama_like()) map.push_back({"rope_theta", config.rope_theta});
+  if (config.rope_scaling) map.push_back({"rope_scaling", scaling_value(*config.rope_scaling)});
   return map;
 }
 
@@ -155,18 +211,17 @@ Result<C> config_from(const Value& value) {
     const auto size = [&](const char* key) { return value[key].count().value_or(0); };
     return config_from(config_value({size("layers"), size("heads"), size("channels"), size("context"), size("vocab")}));
   }
-  const auto index_in = [&](const auto& names, const char* key) {
-    return std::ranges::find_if(names, [&](const char* name) { return value[key] == name; }) - names.begin();
-  };
-  const std::size_t arch = index_in(kArchNames, "arch");
-  const std::size_t norm = index_in(kNormNames, "norm");
-  if (arch == kArchNames.size() || norm == kNormNames.size()) {
+  const std::optional<Arch> arch = find_arch(value["arch"]);
+  const std::size_t norm =
+      std::ranges::find_if(kNormNames, [&](const char* name) { return value["norm"] == name; }) - kNormNames.begin();
+  if (!arch || norm == kNormNames.size()) {
     return fail(Code::Unsupported, "the model's architecture or norm is not one that this version knows.");
   }
-  C config{.arch = static_cast<Arch>(arch), .norm = static_cast<NormKind>(norm), .tied = value["tied"] == true};
+  C config{.arch = *arch, .norm = static_cast<NormKind>(norm), .tied = value["tied"] == true};
   for (const SizeRule& rule : kSizes) config.*rule.member = value[rule.key].count().value_or(0);
   config.norm_eps = value["norm_eps"].number().value_or(-1);
-  if (config.arch == Arch::llama) config.rope_theta = value["rope_theta"].number().value_or(0);
+  if (config.is_llama_like()) config.rope_theta = value["rope_theta"].number().value_or(0);
+  if (!value["rope_scaling"].is_null()) config.rope_scaling = scaling_from(value["rope_scaling"]);
   if (const Status valid = check_config(config); !valid) {
     return fail(Code::MalformedFile, "the model's sizes are impossible: {}", valid.error().message);
   }

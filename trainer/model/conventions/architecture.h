@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,21 +11,31 @@
 #include "format/base/value.h"
 #include "format/layout/plan.h"
 #include "trainer/kernels/norm.h"
+#include "trainer/kernels/rotary_scaling.h"
 
 namespace ckpt {
 
 enum class Arch : std::uint8_t {
   gpt2,   // learned positions, GELU, biases
   llama,  // rotary positions, SwiGLU, no biases
+  qwen2,  // a Llama whose queries, keys and values have biases
+  qwen3,  // a Llama with an RMS norm on each head's queries and keys
 };
-inline constexpr std::array<const char*, 2> kArchNames{"gpt2", "llama"};
+// They are also transformers' model types and llama.cpp's architectures.
+inline constexpr std::array<const char*, 4> kArchNames{"gpt2", "llama", "qwen2", "qwen3"};
+inline constexpr const char* kKnownArchs = "; only gpt2, llama, qwen2 and qwen3 are";
+
+[[nodiscard]] std::optional<Arch> find_arch(const Value& name);
+[[nodiscard]] const char* arch_name(Arch arch);
+// As it stands in a sentence.
+[[nodiscard]] const char* arch_title(Arch arch);
 
 inline constexpr std::array<const char*, 4> kNormNames{"layer", "rms", "group", "batch"};
 
 struct ModelConfig {
   std::uint64_t layers = 0, heads = 0, channels = 0, context = 0, vocab = 0;
   Arch arch = Arch::gpt2;
-  NormKind norm = arch == Arch::llama ? NormKind::rms : NormKind::layer;
+  NormKind norm = arch == Arch::gpt2 ? NormKind::layer : NormKind::rms;
   std::uint64_t norm_groups = 1;  // more only for group norm
   double norm_eps = 1e-5;
   std::uint64_t kv_heads = heads;
@@ -32,6 +43,11 @@ struct ModelConfig {
   std::uint64_t hidden = 4 * channels;  // the width of the MLP
   double rope_theta = 10000;
   bool tied = true;  // whether the head is the token table
+  std::optional<RotaryScaling> rope_scaling;
+
+  [[nodiscard]] bool is_llama_like() const { return arch != Arch::gpt2; }
+  [[nodiscard]] bool has_qkv_bias() const { return arch == Arch::gpt2 || arch == Arch::qwen2; }
+  [[nodiscard]] bool has_head_norms() const { return arch == Arch::qwen3; }
 
   [[nodiscard]] std::uint64_t query_width() const { return heads * head_size; }
   [[nodiscard]] std::uint64_t key_width() const { return kv_heads * head_size; }
@@ -50,6 +66,11 @@ struct ModelConfig {
 // The "model" entry of the trainer's metadata, and back.
 [[nodiscard]] Value config_value(const ModelConfig& config);
 [[nodiscard]] Result<ModelConfig> config_from(const Value& value);
+
+// With the keys that transformers has for it, but for its type.
+[[nodiscard]] Value::Map scaling_value(const RotaryScaling& scaling);
+// A number that is missing makes it one that check_config refuses.
+[[nodiscard]] RotaryScaling scaling_from(const Value& value);
 
 inline constexpr const char* kHeadName = "lm_head.weight";
 

@@ -29,7 +29,7 @@ Result<ModelConfig> read_config(const Source& source, Origin origin) {
   const Value& metadata = source.catalog().manifest().metadata;
   if (origin == Origin::trainer) return config_from(metadata["model"]);
   if (origin == Origin::llmc) return read_llmc_config(metadata);
-  if (origin == Origin::gguf) return read_gguf_config(source.catalog());
+  if (origin == Origin::gguf) return read_gguf_config(source);
   if (const std::optional<std::string> text = CKPT_TRY(read_side_file(source, kHfConfigName))) {
     return read_hf_config(*text);
   }
@@ -78,7 +78,7 @@ class Finder {
 
  private:
   [[nodiscard]] bool follows(Origin origin) const { return model_.origin == origin; }
-  [[nodiscard]] bool is_llama() const { return model_.config.arch == Arch::llama; }
+  [[nodiscard]] bool is_llama() const { return model_.config.is_llama_like(); }
   [[nodiscard]] const char* table_name() const { return is_llama() ? "model.embed_tokens.weight" : "wte.weight"; }
 
   // transformers saves a model with the prefix of its body if it has a head, and without if not.
@@ -121,7 +121,8 @@ class Finder {
     const Storage& storage = catalog_.plan()[tensor.storage];
     View& data = tensor.views.data;
     data = storage.block_type.empty() ? cast(data, DType::f32, storage.name) : CKPT_TRY(dequantize(storage, data));
-    if (tensor.name.ends_with("q_proj.weight") || tensor.name.ends_with("k_proj.weight")) {
+    if (model_.config.arch == Arch::llama &&
+        (tensor.name.ends_with("q_proj.weight") || tensor.name.ends_with("k_proj.weight"))) {
       data = with_rotary_halves(data, model_.config.head_size);
     }
     return {};
@@ -160,7 +161,7 @@ class Finder {
     std::vector<std::string> extra;
     for (std::size_t index = 0; index < catalog_.plan().size(); ++index) {
       const Storage& storage = catalog_.plan()[index];
-      if (is_constant(storage.name)) {
+      if (is_constant(storage.name) || (follows(Origin::gguf) && storage.name == kGgufScalingName)) {
         model_.spare.push_back(index);
       } else if (storage.role != Role::state && !known.contains(index)) {
         extra.push_back(storage.name);
@@ -171,7 +172,7 @@ class Finder {
                  fail(Code::Unsupported,
                       "the model has weights that a plain {} would not use: {}. If they do not matter, remove them "
                       "with `ckpt edit`.",
-                      is_llama() ? "Llama" : "GPT-2", some_of(extra)));
+                      arch_title(model_.config.arch), some_of(extra)));
   }
 
   const Source& source_;

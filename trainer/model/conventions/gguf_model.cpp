@@ -1,5 +1,6 @@
 #include "trainer/model/conventions/gguf_model.h"
 
+#include <cmath>
 #include <map>
 
 #include "format/base/value_access.h"
@@ -37,23 +38,44 @@ void refuse_other_keys(ConfigReader& reader, const Value::Map& metadata, const s
   }
 }
 
+// GGUF keeps only the outcome of the scaling. Every published Llama 3 has the same bounds, and differs in its factor.
+Result<RotaryScaling> read_scaling(const Source& source, std::size_t index, const ModelConfig& config) {
+  const Failure unknown =
+      fail(Code::Unsupported, "{} scales the rotary positions otherwise than Llama 3 does, which is not implemented.",
+           kGgufScalingName);
+  const Storage& storage = source.catalog().plan()[index];
+  std::vector<float> divisors(config.head_size / 2);
+  if (config.arch != Arch::llama || storage.dtype != DType::f32 || storage.shape != Shape{divisors.size()})
+    return unknown;
+  CKPT_TRY(read_range(source, index, 0, std::as_writable_bytes(std::span(divisors))));
+  const RotaryScaling scaling{.factor = as_written(divisors.back())};
+  if (!(scaling.factor >= 1 && scaling.factor <= 1 << 20)) return unknown;
+  for (std::size_t pair = 0; pair < divisors.size(); ++pair) {
+    const double exponent = static_cast<double>(pair) / static_cast<double>(divisors.size());
+    const auto frequency = static_cast<float>(std::pow(config.rope_theta, -exponent));
+    if (!(std::abs(divisors[pair] * scaling.scaled(frequency) / frequency - 1) < 1e-4)) return unknown;
+  }
+  return scaling;
+}
+
 }  // namespace
 
-Result<ModelConfig> read_gguf_config(const Catalog& catalog) {
+Result<ModelConfig> read_gguf_config(const Source& source) {
+  const Catalog& catalog = source.catalog();
   const Value& metadata = catalog.manifest().metadata;
   if (metadata["split.count"].count() > 1U) {
     return fail(Code::MissingShard, "this is one part of a split model. `ckpt validate` says which others it lacks.");
   }
-  const Value& arch = metadata[kGgufArchitectureKey];
-  const bool llama = arch == "llama";
-  if (!llama && arch != "gpt2") return not_implemented(kWhere, kGgufArchitectureKey, arch, "; only gpt2 and llama are");
-  const std::string prefix = key_text(arch) + '.';
+  const std::optional<Arch> arch = find_arch(metadata[kGgufArchitectureKey]);
+  if (!arch) return not_implemented(kWhere, kGgufArchitectureKey, metadata[kGgufArchitectureKey], kKnownArchs);
+  const std::string prefix = fmt::format("{}.", arch_name(*arch));
   ConfigReader reader(metadata, kWhere, prefix);
   ModelConfig config{.layers = reader.size("block_count"),
                      .heads = reader.size("attention.head_count"),
                      .channels = reader.size("embedding_length"),
                      .context = reader.size("context_length"),
-                     .arch = llama ? Arch::llama : Arch::gpt2};
+                     .arch = *arch};
+  const bool llama = config.is_llama_like();
   const std::optional<std::size_t> table = catalog.find("token_embd.weight");
   if (!table || catalog.plan()[*table].shape.empty()) {
     return fail(Code::PlanMismatch, "the model lacks the matrix token_embd.weight.");
@@ -69,10 +91,11 @@ Result<ModelConfig> read_gguf_config(const Catalog& catalog) {
   reader.only("attention.causal", {true});
   if (llama) read_rope(reader, config);
   refuse_other_keys(reader, *metadata.as<Value::Map>(), prefix);
-  if (catalog.find("rope_freqs.weight")) {
-    reader.refuse(fail(Code::Unsupported, "rope_freqs.weight scales the rotary positions, which is not implemented."));
+  CKPT_TRY(reader.finish(config));
+  if (const std::optional<std::size_t> divisors = catalog.find(kGgufScalingName)) {
+    config.rope_scaling = CKPT_TRY(read_scaling(source, *divisors, config));
   }
-  return reader.finish(config);
+  return config;
 }
 
 std::string gguf_name(Arch arch, std::string_view name) {
@@ -92,13 +115,15 @@ std::string gguf_name(Arch arch, std::string_view name) {
                                                                     {"self_attn.k_proj", "attn_k"},
                                                                     {"self_attn.v_proj", "attn_v"},
                                                                     {"self_attn.o_proj", "attn_output"},
+                                                                    {"self_attn.q_norm", "attn_q_norm"},
+                                                                    {"self_attn.k_norm", "attn_k_norm"},
                                                                     {"post_attention_layernorm", "ffn_norm"},
                                                                     {"mlp.gate_proj", "ffn_gate"},
                                                                     {"mlp.up_proj", "ffn_up"},
                                                                     {"mlp.down_proj", "ffn_down"},
                                                                     {"model.norm", "output_norm"}};
   std::string block;
-  if (const std::string_view layers = arch == Arch::llama ? "model.layers." : "h."; name.starts_with(layers)) {
+  if (const std::string_view layers = arch == Arch::gpt2 ? "h." : "model.layers."; name.starts_with(layers)) {
     const std::size_t end = name.find('.', layers.size()) + 1;
     block = fmt::format("blk.{}", name.substr(layers.size(), end - layers.size()));
     name.remove_prefix(end);

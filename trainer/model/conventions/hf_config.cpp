@@ -12,14 +12,15 @@ using C = ModelConfig;
 struct SizeKey {
   std::uint64_t C::*member;
   const char *gpt2, *llama;  // GPT-2 also answers to Llama's key, which then wins
-  std::uint64_t gpt2_default, llama_default;
+  std::uint64_t gpt2_default, llama_default, qwen_default;
 };
 
-constexpr auto kSizeKeys = std::to_array<SizeKey>({{&C::context, "n_positions", "max_position_embeddings", 1024, 2048},
-                                                   {&C::vocab, "vocab_size", "vocab_size", 50257, 32000},
-                                                   {&C::layers, "n_layer", "num_hidden_layers", 12, 32},
-                                                   {&C::heads, "n_head", "num_attention_heads", 12, 32},
-                                                   {&C::channels, "n_embd", "hidden_size", 768, 4096}});
+constexpr auto kSizeKeys =
+    std::to_array<SizeKey>({{&C::context, "n_positions", "max_position_embeddings", 1024, 2048, 32768},
+                            {&C::vocab, "vocab_size", "vocab_size", 50257, 32000, 151936},
+                            {&C::layers, "n_layer", "num_hidden_layers", 12, 32, 32},
+                            {&C::heads, "n_head", "num_attention_heads", 12, 32, 32},
+                            {&C::channels, "n_embd", "hidden_size", 768, 4096, 4096}});
 
 // What a key may say, if it says anything, in a model that we compute.
 struct Option {
@@ -28,38 +29,68 @@ struct Option {
 };
 
 std::vector<Option> plain_options(Arch arch) {
-  if (arch == Arch::llama) {
-    return {{"hidden_act", {"silu", "swish"}}, {"attention_bias", {false}}, {"mlp_bias", {false}}};
-  }
+  const Option silu{"hidden_act", {"silu", "swish"}};
+  if (arch == Arch::llama) return {silu, {"attention_bias", {false}}, {"mlp_bias", {false}}};
+  if (arch == Arch::qwen2) return {silu, {"use_sliding_window", {false}}};
+  if (arch == Arch::qwen3) return {silu, {"use_sliding_window", {false}}, {"attention_bias", {false}}};
   return {{"activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"}},
           {"scale_attn_weights", {true}},
           {"scale_attn_by_inverse_layer_idx", {false}},
           {"add_cross_attention", {false}}};
 }
 
+constexpr const char* kOriginalContextKey = "original_max_position_embeddings";
+
 // As transformers does: rope_scaling replaces rope_parameters, and a base in either replaces the one outside.
-double read_rope_theta(ConfigReader& reader) {
+void read_rope(ConfigReader& reader, C& config) {
   const char* key = reader.get("rope_scaling").is_null() || reader.get("rope_scaling") == Value::Map()
                         ? "rope_parameters"
                         : "rope_scaling";
   const Value& rope = reader.get(key);
-  const auto is_plain = [](const Value::Pair& pair) {
-    return pair.value.is_null() || (pair.key == "rope_theta" && pair.value.number()) ||
-           ((pair.key == "rope_type" || pair.key == "type") && pair.value == "default") ||
-           ((pair.key == "partial_rotary_factor" || pair.key == "factor") && pair.value.number() == 1.0);
+  const Value& type = rope["rope_type"].is_null() ? rope["type"] : rope["rope_type"];
+  const bool scaled = type == "llama3";
+  const Value scaling_keys = scaled ? scaling_value({}) : Value::Map();
+  const auto is_known = [&](const Value::Pair& pair) {
+    if (pair.value.is_null()) return true;
+    if (pair.key == "rope_type" || pair.key == "type") return pair.value == (scaled ? "llama3" : "default");
+    if (pair.key == "rope_theta" || !scaling_keys[key_text(pair.key)].is_null()) return pair.value.number().has_value();
+    return (pair.key == "partial_rotary_factor" || pair.key == "factor") && pair.value.number() == 1.0;
   };
   const auto* entries = rope.as<Value::Map>();
-  if (entries != nullptr ? !std::ranges::all_of(*entries, is_plain) : !rope.is_null()) {
-    reader.refuse(not_implemented(kHfConfigName, key, rope, "; only plain rotary positions are"));
+  if (entries != nullptr ? !std::ranges::all_of(*entries, is_known) : !rope.is_null()) {
+    reader.refuse(not_implemented(kHfConfigName, key, rope, "; only the types default and llama3 are"));
   }
   reader.only("partial_rotary_factor", {1.0});
-  return rope["rope_theta"].number().value_or(reader.number("rope_theta", 10000.0));
+  config.rope_theta = rope["rope_theta"].number().value_or(reader.number("rope_theta", 10000.0));
+  if (!scaled) return;
+  config.rope_scaling = scaling_from(rope);
+  if (rope[kOriginalContextKey].is_null()) config.rope_scaling->original_context = static_cast<double>(config.context);
+  // transformers 5 would believe this one instead, and transformers 4 would not.
+  reader.only(kOriginalContextKey, {config.rope_scaling->original_context});
+}
+
+Value::Map rope_parameters(const C& model) {
+  Value::Map keys = model.rope_scaling ? scaling_value(*model.rope_scaling) : Value::Map();
+  keys.push_back({"rope_type", model.rope_scaling ? "llama3" : "default"});
+  return keys;
+}
+
+void read_llama_sizes(ConfigReader& reader, const Value& json, C& config) {
+  const bool qwen = config.arch != Arch::llama;
+  // To Qwen an absent key means 32, and only a null one means as many as the heads.
+  const bool names_kv_heads = std::ranges::any_of(
+      *json.as<Value::Map>(), [](const Value::Pair& pair) { return pair.key == "num_key_value_heads"; });
+  config.hidden = reader.size("intermediate_size", qwen ? 22016 : 11008);
+  config.norm_eps = reader.number("rms_norm_eps", 1e-6);
+  config.kv_heads = reader.size("num_key_value_heads", qwen && !names_kv_heads ? 32 : config.heads);
+  config.head_size = reader.size("head_dim", config.arch == Arch::qwen3 ? 128 : config.head_size);
+  read_rope(reader, config);
 }
 
 Value::Map model_keys(const C& model) {
-  const bool llama = model.arch == Arch::llama;
-  Value::Map keys{{"architectures", Value::List{llama ? "LlamaForCausalLM" : "GPT2LMHeadModel"}},
-                  {"model_type", llama ? "llama" : "gpt2"}};
+  const bool llama = model.is_llama_like();
+  const std::string class_name = llama ? fmt::format("{}ForCausalLM", arch_title(model.arch)) : "GPT2LMHeadModel";
+  Value::Map keys{{"architectures", Value::List{class_name}}, {"model_type", arch_name(model.arch)}};
   for (const SizeKey& size : kSizeKeys) keys.push_back({llama ? size.llama : size.gpt2, model.*size.member});
   keys.push_back({llama ? "intermediate_size" : "n_inner", model.hidden});
   keys.push_back({llama ? "rms_norm_eps" : "layer_norm_epsilon", model.norm_eps});
@@ -68,6 +99,7 @@ Value::Map model_keys(const C& model) {
     keys.push_back({"head_dim", model.head_size});
     keys.push_back({"rope_theta", model.rope_theta});
   }
+  if (model.rope_scaling) keys.push_back({"rope_scaling", rope_parameters(model)});
   for (const Option& option : plain_options(model.arch)) keys.push_back({option.key, option.allowed.front()});
   keys.push_back({"tie_word_embeddings", model.tied});
   return keys;
@@ -75,10 +107,9 @@ Value::Map model_keys(const C& model) {
 
 // Other spellings of the same facts, which one version of transformers or another would believe instead.
 Value::Map synonyms(const C& model, const Value& dtype) {
-  Value::Map keys{{"torch_dtype", dtype},
-                  {"n_ctx", model.context},
-                  {"rope_scaling", {}},
-                  {"rope_parameters", Value::Map{{"rope_type", "default"}, {"rope_theta", model.rope_theta}}}};
+  Value::Map rope = rope_parameters(model);
+  rope.push_back({"rope_theta", model.rope_theta});
+  Value::Map keys{{"torch_dtype", dtype}, {"n_ctx", model.context}, {"rope_scaling", {}}, {"rope_parameters", rope}};
   for (const SizeKey& size : kSizeKeys) keys.push_back({size.llama, model.*size.member});
   return keys;
 }
@@ -105,12 +136,11 @@ Result<Value::Map> first_keys(const C& model, const SideFiles& files) {
 }
 
 Status check_expressible(const C& model) {
-  const bool llama = model.arch == Arch::llama;
   if (model.norm != C{.arch = model.arch}.norm) {
     return fail(Code::Unsupported, "transformers has no {} with {} norm. Convert to safetensors or torch instead.",
-                llama ? "Llama" : "GPT-2", kNormNames.at(static_cast<std::size_t>(model.norm)));
+                arch_title(model.arch), kNormNames.at(static_cast<std::size_t>(model.norm)));
   }
-  if (model.channels % model.heads == 0) return {};
+  if (model.arch != Arch::llama || model.channels % model.heads == 0) return {};
   return fail(Code::Unsupported, "transformers has no Llama whose {} heads do not divide its {} channels.", model.heads,
               model.channels);
 }
@@ -119,21 +149,21 @@ Status check_expressible(const C& model) {
 
 Result<C> read_hf_config(std::string_view text) {
   const Value json = CKPT_TRY(parse_python_json(text, kHfConfigName));
-  const bool llama = json["model_type"] == "llama";
-  if (!llama && json["model_type"] != "gpt2") {
-    return not_implemented(kHfConfigName, "model_type", json["model_type"], "; only gpt2 and llama are");
-  }
+  const std::optional<Arch> arch = find_arch(json["model_type"]);
+  if (!arch) return not_implemented(kHfConfigName, "model_type", json["model_type"], kKnownArchs);
   ConfigReader reader(json, kHfConfigName);
-  C config{.arch = llama ? Arch::llama : Arch::gpt2};
+  C config{.arch = *arch};
+  const bool llama = config.is_llama_like();
+  const bool qwen = llama && arch != Arch::llama;
   for (const Option& option : plain_options(config.arch)) reader.only(option.key, option.allowed);
   reader.only("quantization_config", {});
-  reader.only("sliding_window", {});
+  if (!qwen) reader.only("sliding_window", {});  // Qwen states one even where it uses none
   reader.only("attention_chunk_size", {});
   for (const char* key : {"per_layer_config", "pruned_heads"}) reader.only(key, {Value::Map()});
   reader.only("is_causal", {true});
   for (const SizeKey& size : kSizeKeys) {
-    config.*size.member =
-        reader.size(size.llama, llama ? size.llama_default : reader.size(size.gpt2, size.gpt2_default));
+    const std::uint64_t usual = qwen ? size.qwen_default : size.llama_default;
+    config.*size.member = reader.size(size.llama, llama ? usual : reader.size(size.gpt2, size.gpt2_default));
   }
   const auto is_full = [](const Value& type) { return type == "full_attention"; };
   if (const Value::List* types = items_of(json["layer_types"]);
@@ -143,12 +173,11 @@ Result<C> read_hf_config(std::string_view text) {
   config.kv_heads = config.heads;
   config.head_size = config.channels / std::max<std::uint64_t>(config.heads, 1);
   config.tied = reader.flag("tie_word_embeddings", !llama);
-  config.hidden = llama ? reader.size("intermediate_size", 11008) : reader.size("n_inner", 4 * config.channels);
-  config.norm_eps = llama ? reader.number("rms_norm_eps", 1e-6) : reader.number("layer_norm_epsilon", 1e-5);
   if (llama) {
-    config.kv_heads = reader.size("num_key_value_heads", config.kv_heads);
-    config.head_size = reader.size("head_dim", config.head_size);
-    config.rope_theta = read_rope_theta(reader);
+    read_llama_sizes(reader, json, config);
+  } else {
+    config.hidden = reader.size("n_inner", 4 * config.channels);
+    config.norm_eps = reader.number("layer_norm_epsilon", 1e-5);
   }
   return reader.finish(config);
 }
@@ -156,7 +185,7 @@ Result<C> read_hf_config(std::string_view text) {
 Result<SideFiles> hf_side_files(const C& model, DType dtype, SideFiles files) {
   CKPT_TRY(check_expressible(model));
   const Value original = CKPT_TRY(side_json(files, kHfConfigName));
-  const bool fits = original["model_type"] == kArchNames.at(static_cast<std::size_t>(model.arch));
+  const bool fits = original["model_type"] == arch_name(model.arch);
   Value::Map config = fits ? *original.as<Value::Map>() : CKPT_TRY(first_keys(model, files));
   const Value dtype_name = std::string(foreign::torch_type(dtype).name);
   for (const Value::Pair& pair : synonyms(model, dtype_name)) {

@@ -70,7 +70,7 @@ double sampled_error(const kernels::Product& p, std::mt19937& generator) {
     double sum = p.bias != nullptr ? p.bias[j] : 0;
     for (std::size_t k = 0; k < p.depth; ++k) {
       const double a = p.a.data[i * p.a.outer_stride + k * p.a.depth_stride];
-      sum += a * p.b.data[j * p.b.outer_stride + k * p.b.depth_stride];
+      sum += a * static_cast<const float*>(p.b.values.data)[j * p.b.outer_stride + k * p.b.depth_stride];
     }
     const double difference = std::abs(sum - p.out[i * p.out_stride + j]);
     if (std::isnan(difference)) return difference;

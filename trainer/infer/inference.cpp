@@ -56,7 +56,11 @@ Result<StoredModel> StoredModel::open(FileSystem& fs, const Path& path, const Op
   model.examined_ = CKPT_TRY(is_run_folder(fs, path));
   model.source_ = CKPT_TRY(open_source(fs, path, options));
   model.import_ = CKPT_TRY(find_import(*model.source_));
-  for (Storage& storage : model.import_.plan) {
+  for (std::size_t index = 0; index < model.plan().size(); ++index) {
+    Storage& storage = model.import_.plan[index];
+    const FoundTensor& found = model.import_.tensors[index];
+    const DType stored = model.source_->catalog().plan()[found.values].dtype;
+    if (may_be_16_bits(found) && Weights::is_16_bits(stored)) storage.dtype = stored;
     if (storage.role == Role::trainable) storage.role = Role::frozen;
     storage.step.reset();
   }

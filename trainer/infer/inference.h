@@ -16,7 +16,8 @@ class StoredModel {
 
   [[nodiscard]] const Source& source() const { return *source_; }
   [[nodiscard]] const ModelConfig& config() const { return import_.config; }
-  [[nodiscard]] const Plan& plan() const { return import_.plan; }  // nothing in it is trainable
+  // Nothing in it is trainable, and matrices that are stored in 16 bits stay so.
+  [[nodiscard]] const Plan& plan() const { return import_.plan; }
 
   // Refuses a damaged or unhealthy checkpoint, and weights that leave no `working_bytes`, which `flags` decide.
   [[nodiscard]] Result<State> load(std::uint64_t working_bytes, std::string_view flags) const;

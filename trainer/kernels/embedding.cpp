@@ -8,15 +8,14 @@ namespace ckpt {
 using namespace kernels;
 
 void embedding_forward(std::span<const std::int32_t> tokens, std::size_t seq, std::size_t channels,
-                       const float* token_table, const float* position_table, float* out) {
+                       const Weights& token_table, const float* position_table, float* out) {
   parallel_ranges(tokens.size(), 1, channels, [&](Range rows) {
     for (std::size_t row = rows.begin; row < rows.end; ++row) {
-      const float* const token = token_table + static_cast<std::size_t>(tokens[row]) * channels;
-      if (position_table == nullptr) {
-        std::copy_n(token, channels, out + row * channels);
-      } else {
-        active_kernels().add(token, position_table + row % seq * channels, out + row * channels, {0, channels});
-      }
+      const std::size_t first = static_cast<std::size_t>(tokens[row]) * channels;
+      float* const sum = out + row * channels;
+      active_kernels().widen(token_table, {first, first + channels}, sum);
+      if (position_table != nullptr)
+        active_kernels().add(sum, position_table + row % seq * channels, sum, {0, channels});
     }
   });
 }

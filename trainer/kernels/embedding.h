@@ -6,11 +6,13 @@
 #include <optional>
 #include <span>
 
+#include "trainer/kernels/weights.h"
+
 namespace ckpt {
 
 // out[b, t] = token_table[tokens[b, t]] + position_table[t], in rows of `channels` floats. The latter may be null.
 void embedding_forward(std::span<const std::int32_t> tokens, std::size_t seq, std::size_t channels,
-                       const float* token_table, const float* position_table, float* out);
+                       const Weights& token_table, const float* position_table, float* out);
 
 // Adds d_out's rows, in order, to their tokens' rows of d_token_table, which already holds a tied head's gradient.
 // Those of the padding token are left out.

@@ -8,6 +8,7 @@
 
 #include "trainer/kernels/attention.h"
 #include "trainer/kernels/parallel.h"
+#include "trainer/kernels/weights.h"
 
 namespace ckpt::kernels {
 
@@ -20,6 +21,15 @@ struct Factor {
   std::size_t outer_stride, depth_stride;
 };
 
+// The right factor, which may be of 16 bits if its depth stride is 1.
+struct RightFactor {
+  Weights values;
+  std::size_t outer_stride, depth_stride;
+};
+
+enum class Bf16 : std::uint16_t {};
+enum class F16 : std::uint16_t {};
+
 // What becomes of a finished sum.
 enum class Finish : std::uint8_t {
   Keep,
@@ -28,10 +38,12 @@ enum class Finish : std::uint8_t {
   Gelu,      // out = gelu(sum), and slope = gelu'(sum) unless it is null
 };
 
-// out[i, j] = finish(bias[j] + a(i, 0) b(j, 0) + a(i, 1) b(j, 1) + ...), as one chain of fused multiply-adds.
+// out[i, j] = finish(bias[j] + a(i, 0) b(j, 0) + a(i, 1) b(j, 1) + ...), as one chain of fused multiply-adds. No size
+// is 0.
 struct Product {
   std::size_t rows, cols, depth;
-  Factor a, b;
+  Factor a;
+  RightFactor b;
   float* out;
   std::size_t out_stride;  // also of `other` and `slope`
   const float* bias = nullptr;
@@ -42,14 +54,16 @@ struct Product {
   bool continues = false;     // the chains start from `out`, and not from the bias
 };
 
-// A panel of b, kBlockDepth x kPanelCols, stays in the L2 cache while a block of a passes through the L1 cache a tile
-// at a time. A chain goes on from block to block, so these sizes affect only speed.
-inline constexpr std::size_t kBlockRows = 528;
-inline constexpr std::size_t kBlockDepth = 256;
-inline constexpr std::size_t kPanelCols = 192;
+// A panel of b stays in the L2 cache while a block of a passes by it a tile at a time. A chain goes on from block to
+// block, so these sizes affect only speed.
+inline constexpr std::size_t kBlockRows = 1056;
+inline constexpr std::size_t kPanelFloats = 48 * 1024;
+inline constexpr std::size_t kWidestPanel = 192;
+inline constexpr std::size_t kPackedDepth = 256;   // of a block of a that is packed
+inline constexpr std::size_t kLongestDepth = 768;  // of one that is read where it lies
 inline constexpr std::size_t kWidestTile = 32;
-inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kBlockDepth + kGroup);
-inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kBlockDepth * kPanelCols;
+inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kPackedDepth + kGroup);
+inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kPanelFloats;
 
 // Attention takes this many queries at once, one a lane. It decides which masked terms enter a sum as zeros, so it is
 // the same on every instruction set.
@@ -91,6 +105,8 @@ struct KernelSet {
   void (*product)(const Product&, Range rows, Range cols, float* scratch);
   // For a product of one row whose factors both have a depth stride of 1. Sums in kGroup lanes.
   void (*row_product)(const Product&, Range cols);
+  // out = from[range], as f32.
+  void (*widen)(const Weights& from, Range range, float* out);
   void (*column_sums)(const float* in, std::size_t rows, std::size_t stride, Range cols, float* sums);
 
   void (*attention_forward)(const Attention&, std::size_t sequence, std::size_t head, float* scratch);

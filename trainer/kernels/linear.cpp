@@ -56,7 +56,7 @@ void multiply(const Product& p) {
   });
 }
 
-Product forward_product(const LinearShape& shape, const float* in, const float* weight, float* out,
+Product forward_product(const LinearShape& shape, const float* in, const Weights& weight, float* out,
                         const LinearExtras& extras) {
   const Finish plain = extras.residual != nullptr ? Finish::Add : Finish::Keep;
   return {.rows = shape.rows,
@@ -74,12 +74,12 @@ Product forward_product(const LinearShape& shape, const float* in, const float* 
 
 }  // namespace
 
-void linear_forward(const LinearShape& shape, const float* in, const float* weight, float* out,
+void linear_forward(const LinearShape& shape, const float* in, const Weights& weight, float* out,
                     const LinearExtras& extras) {
   multiply(forward_product(shape, in, weight, out, extras));
 }
 
-void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const float* weight, float* out,
+void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const Weights& weight, float* out,
                         const LinearExtras& extras) {
   const Product p = forward_product({1, inputs, outputs}, in, weight, out, extras);
   parallel_ranges(outputs, kGroup, inputs, [&](Range cols) { active_kernels().row_product(p, cols); });

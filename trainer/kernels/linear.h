@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "trainer/kernels/weights.h"
+
 namespace ckpt {
 
 // in[rows, inputs], weight[outputs, inputs], out[rows, outputs]; a gradient has the shape of what it belongs to.
@@ -20,11 +22,11 @@ struct LinearExtras {
 };
 
 // out = in * weight^T, summed in order of inputs.
-void linear_forward(const LinearShape& shape, const float* in, const float* weight, float* out,
+void linear_forward(const LinearShape& shape, const float* in, const Weights& weight, float* out,
                     const LinearExtras& extras = {});
 
 // The same for one row, at the speed of reading the weights. It sums in lanes, so its last bits differ.
-void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const float* weight, float* out,
+void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const Weights& weight, float* out,
                         const LinearExtras& extras = {});
 
 struct InputGradientExtras {

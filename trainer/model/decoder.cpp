@@ -85,7 +85,7 @@ void Decoder::run_blocks(std::span<const std::int32_t> tokens, std::uint64_t pos
   } else {
     positions = parameters_.positions.values + position * config_.channels;
   }
-  embedding_forward(tokens, tokens.size(), config_.channels, parameters_.tokens.values, positions, buffers_.stream);
+  embedding_forward(tokens, tokens.size(), config_.channels, parameters_.tokens.stored, positions, buffers_.stream);
   for (std::size_t layer = 0; layer < config_.layers; ++layer) run_block(layer, tokens.size(), position);
 }
 

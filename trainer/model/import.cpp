@@ -25,23 +25,25 @@ Status load_import(const Import& import, Take take, const State& state, const Wo
   struct Task {
     View view;
     std::uint64_t first;
-    std::span<float> out;
+    std::span<std::byte> out;
   };
   std::vector<Task> tasks;
   for (std::size_t index = 0; index < import.tensors.size(); ++index) {
     FoundTensor origin = import.tensors[index];
     for (const FieldKind kind : std::span(kFieldKinds).first(take == Take::weights ? 1 : kFieldKinds.size())) {
-      const std::span<float> out = state.floats(index, kind);
-      const View view = cast(origin.views[kind], DType::f32, origin.name);
+      const std::span<std::byte> out = state.bytes(index, kind);
+      const DType dtype = kind == FieldKind::data ? state.plan()[index].dtype : DType::f32;
+      const View view = cast(origin.views[kind], dtype, origin.name);
+      const std::uint64_t width = dtype_width(dtype);
       // Any range of a transposed matrix needs all of its pieces.
-      const std::uint64_t most = view.stride_order().empty() ? kTaskElements : out.size();
+      const std::uint64_t most = view.stride_order().empty() ? kTaskElements * width : out.size();
       for (std::uint64_t first = 0; first < out.size() && !view.parts.empty(); first += most) {
-        tasks.push_back({view, first, out.subspan(first, std::min(most, out.size() - first))});
+        tasks.push_back({view, first / width, out.subspan(first, std::min(most, out.size() - first))});
       }
     }
   }
   return parallel_for(tasks.size(), work, [&](std::uint64_t index, unsigned) {
-    return tasks[index].view.read(tasks[index].first, std::as_writable_bytes(tasks[index].out));
+    return tasks[index].view.read(tasks[index].first, tasks[index].out);
   });
 }
 

@@ -15,7 +15,7 @@ struct Import : FoundModel {
 enum class Take { weights, weights_and_moments };
 
 // The source that the import was found in must still be open. The State's plan starts with the import's, perhaps with
-// other roles.
+// other roles, and with weights in the dtype that the source has.
 [[nodiscard]] Status load_import(const Import& import, Take take, const State& state, const Work& work);
 
 }  // namespace ckpt

@@ -6,7 +6,7 @@
 namespace ckpt {
 namespace {
 
-Result<std::vector<std::size_t>> find_storages(const ModelConfig& config, const Plan& plan) {
+Result<std::vector<std::size_t>> find_storages(const ModelConfig& config, const Plan& plan, bool forward_only) {
   std::unordered_map<std::string_view, std::size_t> by_name;
   for (std::size_t index = 0; index < plan.size(); ++index) {
     by_name.emplace(plan[index].name, index);
@@ -21,7 +21,8 @@ Result<std::vector<std::size_t>> find_storages(const ModelConfig& config, const 
       return about(name, fail(Code::PlanMismatch, "the model needs {}, which the state lacks.", name));
     }
     const Storage& storage = plan[found->second];
-    if (storage.dtype != DType::f32 || storage.shape != tensor.shape) {
+    const bool narrow = forward_only && may_be_16_bits(tensor) && Weights::is_16_bits(storage.dtype);
+    if ((storage.dtype != DType::f32 && !narrow) || storage.shape != tensor.shape) {
       return about(name, fail(Code::PlanMismatch, "{} is {} {}, but the model needs f32 {}.", name,
                               dtype_name(storage.dtype), shape_text(storage.shape), shape_text(tensor.shape)));
     }
@@ -43,7 +44,9 @@ class Dealer {
 
   Parameter next() {
     const std::size_t index = storages_[dealt_++];
-    return {state_.floats(index).data(), gradients_.empty() ? nullptr : gradients_[index].data()};
+    return {state_.floats(index).data(),
+            gradients_.empty() ? nullptr : gradients_[index].data(),
+            {state_.bytes(index).data(), state_.plan()[index].dtype}};
   }
 
   float* buffer() { return state_.floats(storages_[dealt_++]).data(); }
@@ -96,9 +99,9 @@ void Linear::forward(std::size_t rows, const float* in, float* out, LinearExtras
   for (const Part& part : parts) {
     extras.bias = part.bias.values;
     if (in_lanes) {
-      linear_forward_row(inputs, part.outputs, in, part.weight.values, out + part.first, extras);
+      linear_forward_row(inputs, part.outputs, in, part.weight.stored, out + part.first, extras);
     } else {
-      linear_forward({rows, inputs, part.outputs, outputs}, in, part.weight.values, out + part.first, extras);
+      linear_forward({rows, inputs, part.outputs, outputs}, in, part.weight.stored, out + part.first, extras);
     }
   }
 }
@@ -108,10 +111,12 @@ bool Linear::learns() const {
       parts, [](const Part& part) { return part.weight.gradient != nullptr || part.bias.gradient != nullptr; });
 }
 
+bool may_be_16_bits(const ModelTensor& tensor) { return tensor.shape.size() == 2 && tensor.name != "wpe.weight"; }
+
 Result<Parameters> find_parameters(const ModelConfig& config, const State& state,
                                    std::span<const std::span<float>> gradients) {
   CKPT_TRY(check_config(config));
-  const std::vector<std::size_t> storages = CKPT_TRY(find_storages(config, state.plan()));
+  const std::vector<std::size_t> storages = CKPT_TRY(find_storages(config, state.plan(), gradients.empty()));
   Dealer dealer(config, state, storages, gradients);
   Parameters all{dealer.next(), config.arch == Arch::gpt2 ? dealer.next() : Parameter()};
   for (std::uint64_t layer = 0; layer < config.layers; ++layer) all.blocks.push_back(dealer.block());

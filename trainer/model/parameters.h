@@ -11,8 +11,9 @@
 namespace ckpt {
 
 struct Parameter {
-  const float* values = nullptr;  // null if the model has no such parameter
+  const float* values = nullptr;  // null if the model has no such parameter, or has it in 16 bits
   float* gradient = nullptr;      // null also if it is frozen
+  Weights stored;
 };
 
 struct NormParameters {
@@ -52,7 +53,11 @@ struct Parameters {
   Linear head;
 };
 
-// Finds model_tensors(config) by name, and checks their dtypes and shapes. `gradients` is by storage, or empty.
+// Whether a model without a backward pass takes this tensor as bf16 or f16 too.
+[[nodiscard]] bool may_be_16_bits(const ModelTensor& tensor);
+
+// Finds model_tensors(config) by name, and checks their dtypes and shapes. `gradients` is by storage, or empty if there
+// is no backward pass.
 [[nodiscard]] Result<Parameters> find_parameters(const ModelConfig& config, const State& state,
                                                  std::span<const std::span<float>> gradients = {});
 

@@ -61,7 +61,8 @@ Result<Transformer> Transformer::create(const ModelConfig& config, const State& 
   Transformer model(config, passes, std::move(shape));
   model.gradient_memory_ = CKPT_TRY(
       allocate_for([&](Carver& carver) { model.gradients_ = carve_gradients(state.plan(), passes.purpose, carver); }));
-  model.parameters_ = CKPT_TRY(find_parameters(config, state, model.gradients_));
+  const std::size_t gradients = passes.purpose == Purpose::evaluate ? 0 : model.gradients_.size();
+  model.parameters_ = CKPT_TRY(find_parameters(config, state, std::span(model.gradients_).first(gradients)));
   model.first_learner_ = model.find_first_learner();
   const std::uint64_t frozen_layers = count_frozen_layers(config, state.plan());
   model.activation_memory_ = CKPT_TRY(allocate_for(
@@ -161,12 +162,12 @@ float Transformer::run(Tokens inputs, Tokens targets, Mode mode) {
 
 void Transformer::forward(Tokens inputs, Mode mode) {
   next_running_ = 0;
-  embedding_forward(inputs, passes_.seq, config_.channels, parameters_.tokens.values, parameters_.positions.values,
+  embedding_forward(inputs, passes_.seq, config_.channels, parameters_.tokens.stored, parameters_.positions.values,
                     activations_.blocks.front().ln_1.in);
   for (std::size_t layer = 0; layer < config_.layers; ++layer) forward_block(layer, mode);
   forward_norm(parameters_.ln_f, activations_.ln_f, mode);
   linear_forward({rows(), config_.channels, config_.vocab, logit_stride()}, activations_.ln_f.out,
-                 parameters_.head.parts.front().weight.values, activations_.logits);
+                 parameters_.head.parts.front().weight.stored, activations_.logits);
 }
 
 void Transformer::forward_block(std::size_t layer, Mode mode) {

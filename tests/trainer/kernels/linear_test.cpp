@@ -4,14 +4,15 @@
 
 #include <cmath>
 
+#include "format/layout/floats.h"
 #include "tests/trainer/kernels/reference.h"
 
 namespace ckpt::testing {
 namespace {
 
 // Single elements, ragged tiles, and more than one block along each axis of each of the three products.
-constexpr LinearShape kShapes[] = {{1, 1, 1},     {7, 5, 3},      {12, 32, 64},   {23, 49, 131},
-                                   {541, 19, 35}, {14, 531, 203}, {13, 18, 1571}, {5, 1553, 9}};
+constexpr LinearShape kShapes[] = {{1, 1, 1},      {7, 5, 3},      {12, 32, 64}, {23, 49, 131},  {1069, 19, 35},
+                                   {14, 531, 203}, {13, 18, 1571}, {5, 1553, 9}, {261, 48, 1063}};
 
 struct Operands {
   explicit Operands(const LinearShape& s)
@@ -75,7 +76,9 @@ TEST_CASE("both backward products and the bias's gradient match their references
 }
 
 TEST_CASE("the product of one row matches its reference") {
-  const LinearShape shape{1, 203, 307};
+  LinearShape shape{1, 203, 307};
+  SUBCASE("in a ragged depth") {}
+  SUBCASE("in whole groups") { shape.inputs = 208; }
   const Operands x(shape);
   const Doubles biased = reference::linear(widen(x.in), widen(x.weight), shape.inputs, widen(x.bias));
   const auto compute = [&] {
@@ -87,6 +90,33 @@ TEST_CASE("the product of one row matches its reference") {
     return out;
   };
   check_kernel(compute, {reference::plus(biased, widen(x.like_out)), reference::gelu(biased)}, 5e-7);
+}
+
+TEST_CASE("weights of 16 bits give the very bytes of the same weights in f32") {
+  for (const DType dtype : {DType::bf16, DType::f16}) {
+    for (const LinearShape& shape : {LinearShape{7, 5, 3}, {13, 803, 75}, {9, 96, 211}}) {
+      INFO(dtype_name(dtype), ": ", shape.rows, " x ", shape.inputs, " x ", shape.outputs);
+      Operands x(shape);
+      // The first output has nothing but the denormals of f16.
+      for (std::size_t k = 0; k < shape.inputs; ++k) x.weight[k] *= 1e-5F;
+      std::vector<std::uint16_t> narrow(x.weight.size());
+      from_f32(dtype, x.weight, std::as_writable_bytes(std::span(narrow)));
+      to_f32(dtype, std::as_bytes(std::span(narrow)), x.weight);
+      const auto products = [&](const Weights& weights) {
+        std::vector out{unwritten(x.like_out.size()), unwritten(shape.outputs)};
+        linear_forward(shape, x.in.data(), weights, out[0].data());
+        linear_forward_row(shape.inputs, shape.outputs, x.in.data(), weights, out[1].data());
+        return out;
+      };
+      const auto compute = [&] {
+        const std::vector out = products({narrow.data(), dtype});
+        CHECK(out == products(x.weight.data()));
+        return out;
+      };
+      const Doubles expected = reference::linear(widen(x.in), widen(x.weight), shape.inputs);
+      check_kernel(compute, {expected, Doubles(expected.begin(), expected.begin() + shape.outputs)}, 3e-6);
+    }
+  }
 }
 
 TEST_CASE("GELU is exact far from zero, and keeps NaN") {

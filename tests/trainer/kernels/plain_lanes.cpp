@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "format/layout/floats.h"
 #include "tests/trainer/kernels/support.h"
 #include "trainer/kernels/scalar_math.h"
 
@@ -37,6 +38,13 @@ Vec load(const float* from) {
   std::memcpy(result.lane, from, sizeof(result));
   return result;
 }
+Vec load_as(DType dtype, const void* from) {
+  Vec result;
+  to_f32(dtype, {static_cast<const std::byte*>(from), kLanes * dtype_width(dtype)}, result.lane);
+  return result;
+}
+Vec load(const Bf16* from) { return load_as(DType::bf16, from); }
+Vec load(const F16* from) { return load_as(DType::f16, from); }
 void store(const Vec& value, float* to) { std::memcpy(to, value.lane, sizeof(value)); }
 
 Vec operator+(const Vec& a, const Vec& b) { return by_lane(std::plus(), a, b); }
@@ -60,7 +68,9 @@ Vec low_bits_as_exponent(const Vec& value) {
   return by_lane([](float x) { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) << 23); }, value);
 }
 
-void transpose_4x4(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
+constexpr std::size_t kTransposedRows = 4;
+
+void transpose_block(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
   for (std::size_t row = 0; row < 4; ++row) {
     for (std::size_t col = 0; col < 4; ++col) to[col * to_stride + row] = from[row * from_stride + col];
   }

@@ -45,17 +45,18 @@ inline void mask_future(float* scores, Range keys, std::size_t first_query) {
 // Replaces scores[keys, kQueryTile] by e^(scale (score - peak)), and gives each query's peak and 1 / sum.
 inline void exponentiate_scores(float* scores, std::size_t keys, float scale, float* peaks, float* inverse_sums) {
   float* const end = scores + keys * kQueryTile;
-  for (std::size_t lane = 0; lane < kQueryTile; lane += kLanes) {
-    Vec peak = broadcast(-kInfinity);
-    for (const float* row = scores; row != end; row += kQueryTile) peak = maximum(peak, load(row + lane));
-    Vec sum = broadcast(0.0F);
+  const WideLanes lanes;
+  for (std::size_t lane = 0; lane < kQueryTile; lane += kWideLanes) {
+    Wide peak = broadcast(-kInfinity);
+    for (const float* row = scores; row != end; row += kQueryTile) peak = maximum(peak, lanes.get(row + lane));
+    lanes.put(peak, peaks + lane);
+    Wide sum = broadcast(0.0F);
     for (float* row = scores; row != end; row += kQueryTile) {
-      const Vec term = exponential((load(row + lane) - peak) * broadcast(scale));
-      store(term, row + lane);
+      const Wide term = exponential((lanes.get(row + lane) - lanes.get(peaks + lane)) * broadcast(scale));
+      lanes.put(term, row + lane);
       sum = sum + term;
     }
-    store(peak, peaks + lane);
-    store(broadcast(1.0F) / sum, inverse_sums + lane);
+    lanes.put(broadcast(1.0F) / sum, inverse_sums + lane);
   }
 }
 
@@ -166,12 +167,13 @@ class HeadBackward {
   void find_expected(const float* out, std::size_t queries) {
     float* const out_lanes = d_query_lanes_;
     queries_to_lanes(out, op_.shape.out_width(), queries, size_, out_lanes);
-    for (std::size_t lane = 0; lane < kQueryTile; lane += kLanes) {
-      Vec sum = broadcast(0.0F);
+    const WideLanes lanes;
+    for (std::size_t lane = 0; lane < kQueryTile; lane += kWideLanes) {
+      Wide sum = broadcast(0.0F);
       for (std::size_t i = lane; i < size_ * kQueryTile; i += kQueryTile) {
-        sum = mul_add(load(out_lanes + i), load(d_out_lanes_ + i), sum);
+        sum = mul_add(lanes.get(out_lanes + i), lanes.get(d_out_lanes_ + i), sum);
       }
-      store(sum, expected_ + lane);
+      lanes.put(sum, expected_ + lane);
     }
   }
 
@@ -180,14 +182,14 @@ class HeadBackward {
     const Vec scale = broadcast(score_scale(op_.shape));
     float* const weights = weights_;
     float* const d_scores = d_scores_;
-    for (std::size_t lane = 0; lane < kQueryTile; lane += kLanes) {
-      const Vec peak = load(peaks + lane);
-      const Vec inverse_sum = load(peaks + kQueryTile + lane);
-      const Vec expected = load(expected_ + lane);
+    const float* const expected = expected_;
+    const WideLanes lanes;
+    for (std::size_t lane = 0; lane < kQueryTile; lane += kWideLanes) {
       for (std::size_t i = lane; i < keys * kQueryTile; i += kQueryTile) {
-        const Vec weight = exponential((load(weights + i) - peak) * scale) * inverse_sum;
-        store(weight, weights + i);
-        store(weight * ((load(d_scores + i) - expected) * scale), d_scores + i);
+        const Wide term = exponential((lanes.get(weights + i) - lanes.get(peaks + lane)) * scale);
+        const Wide weight = term * lanes.get(peaks + kQueryTile + lane);
+        lanes.put(weight, weights + i);
+        lanes.put(weight * ((lanes.get(d_scores + i) - lanes.get(expected + lane)) * scale), d_scores + i);
       }
     }
   }

@@ -7,19 +7,19 @@ inline void add(const float* a, const float* b, float* out, Range range) {
 }
 
 inline void swiglu_row(std::size_t width, const float* gate_up, float* hidden) {
-  for_each_vector({0, width}, [=](std::size_t i, auto lanes) {
-    const Vec gate = lanes.get(gate_up + i);
+  for_each_wide({0, width}, [=](std::size_t i, auto lanes) {
+    const auto gate = lanes.get(gate_up + i);
     lanes.put(gate * sigmoid_of_minus(broadcast(0.0F) - gate) * lanes.get(gate_up + width + i), hidden + i);
   });
 }
 
 // With s = sigmoid(x): silu(x) = x s, and its derivative is s + x s (1 - s).
 inline void swiglu_row_backward(std::size_t width, const float* gate_up, const float* d_hidden, float* d_gate_up) {
-  for_each_vector({0, width}, [=](std::size_t i, auto lanes) {
-    const Vec gate = lanes.get(gate_up + i);
-    const Vec s = sigmoid_of_minus(broadcast(0.0F) - gate);
-    const Vec silu = gate * s;
-    const Vec d_out = lanes.get(d_hidden + i);
+  for_each_wide({0, width}, [=](std::size_t i, auto lanes) {
+    const auto gate = lanes.get(gate_up + i);
+    const auto s = sigmoid_of_minus(broadcast(0.0F) - gate);
+    const auto silu = gate * s;
+    const auto d_out = lanes.get(d_hidden + i);
     lanes.put(d_out * lanes.get(gate_up + width + i) * mul_add(silu, broadcast(1.0F) - s, s), d_gate_up + i);
     lanes.put(d_out * silu, d_gate_up + width + i);
   });

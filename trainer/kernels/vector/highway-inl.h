@@ -1,6 +1,6 @@
-// Every vector operation that the kernels use. All but transpose_4x4 work lane by lane, and each is exactly rounded, so
-// a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16 lanes.
-// Like every file in this folder it is included once for each instruction set, and so has no guard.
+// Every vector operation that the kernels use. All but transpose_block work lane by lane, and each is exactly rounded,
+// so a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16 lanes. Like
+// every file in this folder it is included once for each instruction set, and so has no guard.
 
 namespace ckpt::kernels::CKPT_TARGET {
 
@@ -13,6 +13,14 @@ constexpr std::string_view kName = HWY_TARGET == HWY_AVX3 ? "avx512" : HWY_TARGE
 
 HWY_INLINE Vec broadcast(float value) { return hn::Set(Tag(), value); }
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(Tag(), from); }
+HWY_INLINE Vec load(const Bf16* from) {
+  const hn::Rebind<hwy::bfloat16_t, Tag> narrow;
+  return hn::PromoteTo(Tag(), hn::LoadU(narrow, reinterpret_cast<const hwy::bfloat16_t*>(from)));
+}
+HWY_INLINE Vec load(const F16* from) {
+  const hn::Rebind<hwy::float16_t, Tag> narrow;
+  return hn::PromoteTo(Tag(), hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(from)));
+}
 HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, Tag(), to); }
 
 // With the operators + - * /, which Highway defines.
@@ -28,15 +36,24 @@ HWY_INLINE Vec low_bits_as_exponent(Vec value) {
   return hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), value)));
 }
 
-HWY_INLINE void transpose_4x4(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
+// to[4, kTransposedRows] = from[kTransposedRows, 4]^T. With AVX2, rows i and i + 4 are loaded into the halves of one
+// vector, and the same eight shuffles turn both.
+constexpr std::size_t kTransposedRows = kLanes == 8 ? 8 : 4;
+
+HWY_INLINE void transpose_block(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
 #if HWY_TARGET == HWY_SCALAR
   for (std::size_t i = 0; i < 16; ++i) to[i % 4 * to_stride + i / 4] = from[i / 4 * from_stride + i % 4];
 #else
-  const hn::Full128<float> d;
-  const auto row0 = hn::LoadU(d, from);
-  const auto row1 = hn::LoadU(d, from + from_stride);
-  const auto row2 = hn::LoadU(d, from + 2 * from_stride);
-  const auto row3 = hn::LoadU(d, from + 3 * from_stride);
+  const hn::FixedTag<float, kTransposedRows> d;
+  const auto row = [&](std::size_t i) HWY_ATTR {
+    const hn::Full128<float> four;
+#if HWY_TARGET == HWY_AVX2
+    return hn::Combine(d, hn::LoadU(four, from + (i + 4) * from_stride), hn::LoadU(four, from + i * from_stride));
+#else
+    return hn::LoadU(four, from + i * from_stride);
+#endif
+  };
+  const auto row0 = row(0), row1 = row(1), row2 = row(2), row3 = row(3);
   const auto left02 = hn::InterleaveLower(d, row0, row2);
   const auto left13 = hn::InterleaveLower(d, row1, row3);
   const auto right02 = hn::InterleaveUpper(d, row0, row2);

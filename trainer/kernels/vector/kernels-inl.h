@@ -3,9 +3,12 @@
 // Each of these builds on those above it.
 // clang-format off
 #include "trainer/kernels/vector/loops-inl.h"
+#include "trainer/kernels/vector/wide-inl.h"
 #include "trainer/kernels/vector/math-inl.h"
 #include "trainer/kernels/vector/tile-inl.h"
+#include "trainer/kernels/vector/packing-inl.h"
 #include "trainer/kernels/vector/product-inl.h"
+#include "trainer/kernels/vector/row_product-inl.h"
 #include "trainer/kernels/vector/softmax-inl.h"
 #include "trainer/kernels/vector/attention-inl.h"
 #include "trainer/kernels/vector/elementwise-inl.h"
@@ -22,6 +25,7 @@ constexpr KernelSet kKernels{
     .tile_cols = kTileCols,
     .product = product,
     .row_product = row_product,
+    .widen = widen,
     .column_sums = column_sums,
     .attention_forward = attend_head,
     .attention_backward = attend_head_backward,

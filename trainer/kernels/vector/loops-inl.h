@@ -9,16 +9,20 @@ constexpr std::array<float, kGroup> kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 1
 
 // A loop's body reaches memory through one of these two.
 struct AllLanes {
-  [[nodiscard]] Vec get(const float* from) const { return load(from); }
+  template <class Element>
+  [[nodiscard]] Vec get(const Element* from) const {
+    return load(from);
+  }
   void put(Vec value, float* to) const { store(value, to); }
 };
 
 struct FirstLanes {
   std::size_t count;
 
-  [[nodiscard]] Vec get(const float* from) const {
-    std::array<float, kLanes> lanes{};
-    std::memcpy(lanes.data(), from, count * sizeof(float));
+  template <class Element>
+  [[nodiscard]] Vec get(const Element* from) const {
+    std::array<Element, kLanes> lanes{};
+    std::memcpy(lanes.data(), from, count * sizeof(Element));
     return load(lanes.data());
   }
   void put(Vec value, float* to) const {
@@ -60,37 +64,54 @@ template <class Step>
   return lanes;
 }
 
-template <class Step>
-inline float sum_in_lanes(std::size_t count, const Step& step) {
-  const std::array<float, kGroup> lanes = reduce_in_lanes(count, 0.0F, step);
+inline float fold_lanes(const std::array<float, kGroup>& lanes) {
   std::array<float, 4> fold;
 #pragma GCC unroll 4
   for (std::size_t i = 0; i < 4; ++i) fold[i] = (lanes[i] + lanes[i + 8]) + (lanes[i + 4] + lanes[i + 12]);
   return (fold[0] + fold[2]) + (fold[1] + fold[3]);
 }
 
-inline float dot(const float* a, const float* b, std::size_t count) {
+template <class Step>
+inline float sum_in_lanes(std::size_t count, const Step& step) {
+  return fold_lanes(reduce_in_lanes(count, 0.0F, step));
+}
+
+template <class Element>
+inline float dot(const float* a, const Element* b, std::size_t count) {
   return sum_in_lanes(
       count, [=](Vec sum, std::size_t i, auto lanes) { return mul_add(lanes.get(a + i), lanes.get(b + i), sum); });
 }
 
 inline float sum_of_squares(const float* values, std::size_t count) { return dot(values, values, count); }
 
-inline void copy_rows(const float* from, std::size_t from_stride, std::size_t rows, std::size_t cols, float* to,
+template <class Element>
+inline void copy_rows(const Element* from, std::size_t from_stride, std::size_t rows, std::size_t cols, float* to,
                       std::size_t to_stride) {
   for (std::size_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
     for_each_vector({0, cols}, [=](std::size_t i, auto lanes) { lanes.put(lanes.get(from + i), to + i); });
   }
 }
 
+// Calls body(pointer) with the weights' own type of element.
+template <class Body>
+inline void with_elements(const Weights& weights, const Body& body) {
+  if (weights.dtype == DType::bf16) return body(static_cast<const Bf16*>(weights.data));
+  if (weights.dtype == DType::f16) return body(static_cast<const F16*>(weights.data));
+  body(static_cast<const float*>(weights.data));
+}
+
+inline void widen(const Weights& from, Range range, float* out) {
+  with_elements(from, [&](const auto* elements) { copy_rows(elements + range.begin, 0, 1, range.size(), out, 0); });
+}
+
 // to[cols, rows] = from[rows, cols]^T
 inline void transpose(const float* from, std::size_t from_stride, std::size_t rows, std::size_t cols, float* to,
                       std::size_t to_stride) {
-  const std::size_t whole_rows = rows / 4 * 4;
+  const std::size_t whole_rows = rows / kTransposedRows * kTransposedRows;
   const std::size_t whole_cols = cols / 4 * 4;
-  for (std::size_t row = 0; row < whole_rows; row += 4) {
+  for (std::size_t row = 0; row < whole_rows; row += kTransposedRows) {
     for (std::size_t col = 0; col < whole_cols; col += 4) {
-      transpose_4x4(from + row * from_stride + col, from_stride, to + col * to_stride + row, to_stride);
+      transpose_block(from + row * from_stride + col, from_stride, to + col * to_stride + row, to_stride);
     }
   }
   for (std::size_t row = whole_cols == cols ? whole_rows : 0; row < rows; ++row) {

@@ -12,11 +12,11 @@ inline double softmax_row(float* row, std::size_t count, float scale) {
   double total = 0;
   for (std::size_t first = 0; first < count; first += kStretch) {
     float* const part = row + first;
-    total += sum_in_lanes(std::min(kStretch, count - first), [=](Vec sum, std::size_t i, auto lanes) {
-      const Vec term = exponential(lanes.get(part + i) - broadcast(peak));
-      lanes.put(term, part + i);
-      return sum + term;
+    const std::size_t some = std::min(kStretch, count - first);
+    for_each_wide({0, some}, [=](std::size_t i, auto lanes) {
+      lanes.put(exponential(lanes.get(part + i) - broadcast(peak)), part + i);
     });
+    total += sum_in_lanes(some, [=](Vec sum, std::size_t i, auto lanes) { return sum + lanes.get(part + i); });
   }
   const auto factor = static_cast<float>(scale / total);
   for_each_vector({0, count},

@@ -35,7 +35,7 @@ void multiply_tile(const Tile& tile) {
   // Both halves of a tall tile share their row offsets, or those would not fit the general registers.
   const float* upper = a.data;
   const float* lower = kRows > 6 ? upper + 6 * a.outer_stride : upper;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (std::size_t k = tile.depth; k != 0; --k, upper += a.depth_stride, lower += a.depth_stride, b += b_stride) {
     const Vec b_left = load(b);
     const Vec b_right = load(b + kLanes);

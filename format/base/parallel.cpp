@@ -53,26 +53,33 @@ Status parallel_for(std::uint64_t count, const Work& work,
                     const std::function<Status(std::uint64_t index, unsigned worker)>& task) {
   std::atomic<std::uint64_t> next = 0;
   std::mutex mutex;
-  std::uint64_t failed_index = count;
+  std::atomic<std::uint64_t> end = count;  // or the lowest index that has failed
   Status outcome;
   std::exception_ptr thrown;
 
+  const auto perform = [&](std::uint64_t index, unsigned worker) {
+    Status status = task(index, worker);
+    const bool polls = status && worker == 0 && work.poll;
+    if (polls) status = work.poll();
+    if (status) return;
+    const std::lock_guard lock(mutex);
+    if (index < end) {
+      end = polls ? 0 : index;  // no other thread need finish its run to be stopped
+      outcome = std::move(status);
+    }
+  };
   const auto drain = [&](unsigned worker) {
     try {
-      for (std::uint64_t index = next++; index < count; index = next++) {
-        Status status = task(index, worker);
-        if (status && worker == 0 && work.poll) status = work.poll();
-        if (status) continue;
-        next = count;
-        const std::lock_guard lock(mutex);
-        if (index < failed_index) {
-          failed_index = index;
-          outcome = std::move(status);
-        }
+      for (std::uint64_t seen = next; seen < end; seen = next) {
+        // The runs grow shorter towards the end, so that the threads finish together.
+        const std::uint64_t share = (count - seen) / 2 / std::max(work.threads, 1U);
+        const std::uint64_t run = std::max<std::uint64_t>(std::min<std::uint64_t>(share, work.run), 1);
+        const std::uint64_t first = next.fetch_add(run);
+        for (std::uint64_t index = first; index < first + run && index < end; ++index) perform(index, worker);
       }
     } catch (...) {
-      next = count;
       const std::lock_guard lock(mutex);
+      end = 0;
       thrown = std::current_exception();
     }
   };

@@ -21,6 +21,8 @@ struct Work {
   unsigned threads = available_threads();
   // Called often, on the calling thread alone. A failure ends the job with that error.
   std::function<Status()> poll;
+  // The most consecutive tasks that a thread takes at once.
+  unsigned run = 1;
 };
 
 // A wait for another machine lies below every Work. While this lives, such waits of this thread, and of the workers
@@ -45,8 +47,8 @@ class Interruptible {
 // A poll that fails with Cancelled once the flag is set.
 [[nodiscard]] std::function<Status()> until_set(const std::atomic<bool>& flag);
 
-// Calls task(index, worker) for each index below `count`, starting them in order. `worker` is below work.threads
-// and no two running tasks share it. After a failure no task starts, and the one of the lowest index is returned.
+// Calls task(index, worker) for each index below `count`, handing them out in order. `worker` is below work.threads
+// and no two running tasks share it. After a failure no later task starts, and the one of the lowest index is returned.
 [[nodiscard]] Status parallel_for(std::uint64_t count, const Work& work,
                                   const std::function<Status(std::uint64_t index, unsigned worker)>& task);
 

@@ -215,7 +215,8 @@ Status Reader::copy_to(File& out, const Work& work) const {
   head.resize(frame_.payload);
   CKPT_TRY(out.resize(frame_.file_bytes));
   CKPT_TRY(write_all(out, 0, bytes_of(head)));
-  const Work reading = for_reading(*this, work);
+  Work reading = for_reading(*this, work);
+  if (is_url(out.path())) reading.run = 1;  // an upload holds every part that is begun in memory
   std::vector<Arena> stages(std::max(reading.threads, 1U));
   const auto copy_piece = [&](std::uint64_t index, unsigned worker) -> Status {
     if (stages[worker].bytes().empty()) stages[worker] = CKPT_TRY(Arena::allocate(kPieceBytes + 2 * kBlockBytes));

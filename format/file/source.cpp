@@ -49,7 +49,12 @@ Status MemorySource::read(const Piece& piece, std::span<std::byte> out) const {
 
 Work for_reading(const Source& source, Work work) {
   constexpr unsigned kRemoteReaders = 16;
-  if (is_url(source.path())) work.threads = std::max(work.threads, kRemoteReaders);
+  constexpr unsigned kRunPieces = 64;
+  if (is_url(source.path())) {
+    work.threads = std::max(work.threads, kRemoteReaders);
+  } else if (!source.path().empty()) {
+    work.run = kRunPieces;
+  }
   return work;
 }
 
@@ -102,7 +107,7 @@ Result<std::optional<std::string>> read_side_file(const Source& source, std::str
 Status for_each_piece(const Catalog& catalog, std::uint64_t first, std::uint64_t end, const Work& work,
                       const std::function<Status(const Piece&, std::span<std::byte> buffer)>& task) {
   constexpr unsigned kMaxWorkers = 64;  // bounds the buffers; no storage device needs more
-  const Work bounded{std::clamp(work.threads, 1U, kMaxWorkers), work.poll};
+  const Work bounded{std::clamp(work.threads, 1U, kMaxWorkers), work.poll, work.run};
   std::vector<PieceBuffer> buffers(bounded.threads);
   return parallel_for(end - first, bounded, [&](std::uint64_t index, unsigned worker) {
     const Piece piece = catalog.piece(first + index);

@@ -76,7 +76,8 @@ class MemorySource final : public Source {
   FieldSpans spans_;
 };
 
-// With more threads for a source in a store, whose reads mostly wait.
+// With more threads for a source in a store, whose reads mostly wait; and with long runs for a file, since the system
+// reads ahead only for a thread that reads in order.
 [[nodiscard]] Work for_reading(const Source& source, Work work);
 
 // Which pieces to take, by their index; an empty function takes all.

@@ -242,6 +242,7 @@ class PosixFileSystem final : public FileSystem {
       return at(path.native(), fail(Code::IoError, "this is a {}; a regular file is needed.",
                                     S_ISDIR(status.st_mode) ? "folder" : "pipe or a device"));
     }
+    if (access == Access::read) posix_fadvise(descriptor.get(), 0, 0, POSIX_FADV_SEQUENTIAL);  // only advice
     const bool uncached = access == Access::create_uncached || access == Access::join_uncached;
     Descriptor direct = uncached ? Descriptor(base(), within(path), O_WRONLY | O_DIRECT) : Descriptor();
     return std::make_unique<PosixFile>(path, std::move(descriptor), std::move(direct), uncached);

@@ -23,15 +23,19 @@ struct IoReport {
 
 // A linear layer's three products, on the instruction set and the threads that the kernels are set to use.
 struct MatmulReport {
-  static constexpr std::size_t kRows = 8192, kInputs = 768, kOutputs = 3072;
   struct Product {
     std::string name;       // "forward" (with bias), "backward_input" or "backward_weight"
     double relative_error;  // the worst of sampled outputs against double precision, over the largest of them
     double gflops;
   };
+  struct Layer {
+    std::size_t rows, inputs, outputs;
+    std::vector<Product> products;
+  };
   std::string cpu;
   double peak_gflops;  // of multiply-adds that touch no memory, on all threads
-  std::vector<Product> products;
+  // The first layer of the MLP: of GPT-2 124M at 8 x 1024, and of the trainer's default model.
+  Layer large{8192, 768, 3072}, small{1024, 128, 512};
 };
 // Fails, rather than time it, if a product is wrong.
 [[nodiscard]] Result<MatmulReport> bench_matmul(unsigned repeats);

@@ -60,8 +60,8 @@ def our_step(
     return {"ms": statistics.median(times[WARM_UP_STEPS:]), "mb": finished.peak_mb}
 
 
-def their_step(settings: Settings, training: Training) -> Figures:
-    finished = run(settings, [sys.executable, TORCH_SIDE, "train", *training.flags()])
+def their_step(settings: Settings, training: Training, *flags: str) -> Figures:
+    finished = run(settings, [sys.executable, TORCH_SIDE, "train", *training.flags(), *flags])
     return {"ms": statistics.median(finished.json()[WARM_UP_STEPS:]), "mb": finished.peak_mb}
 
 
@@ -70,24 +70,33 @@ def step_rows(settings: Settings) -> Iterator[Row]:
     command = [settings.ckpt, "bench", "matmul", "--json"]
     peak = max(run(settings, command).json()["peak_gflops"] for _ in range(settings.rounds))
     for training in TRAININGS:
-        sides = (partial(side, settings, training) for side in (our_step, their_step))
-        ours, theirs = alternate(settings, *sides)
+        peer = partial(their_step, settings, training)
+        ours, eager, compiled = alternate(
+            settings, partial(our_step, settings, training), peer, partial(peer, "--compile")
+        )
+        theirs = min(eager, compiled, key=lambda figures: figures["ms"])
         share = training.gflop() / (ours["ms"] / 1000) / peak
         yield Row(
             f"a step of {training.title}, batch {training.batch} x {training.seq}",
             f"{ours['ms']:,.0f} ms ({share:.0%} of peak), {ours['mb']:,.0f} MB",
-            f"PyTorch: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
+            f"PyTorch, {'eager' if theirs is eager else 'compiled'}: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
             f"{theirs['ms'] / ours['ms']:.2f}x the speed, {ours['mb'] / theirs['mb']:.2f}x the memory",
         )
 
 
 def product_rows(settings: Settings) -> Iterator[Row]:
+    yield from layer_rows(settings, small=False)
+    yield from layer_rows(settings, small=True)
+
+
+def layer_rows(settings: Settings, *, small: bool) -> Iterator[Row]:
     shape: dict[str, int] = {}
 
     def our_products() -> Figures:
         report = run(settings, [settings.ckpt, "bench", "matmul", "--json"]).json()
-        shape.update({name: report[name] for name in ("rows", "inputs", "outputs")})
-        return {"peak": report["peak_gflops"]} | {name: report["products"][name]["gflops"] for name in PRODUCTS}
+        layer = report["small"] if small else report
+        shape.update({name: layer[name] for name in ("rows", "inputs", "outputs")})
+        return {"peak": report["peak_gflops"]} | {name: layer["products"][name]["gflops"] for name in PRODUCTS}
 
     def their_products(library: str) -> Figures:
         flags = [f"--{name}={size}" for name, size in shape.items()]

@@ -32,10 +32,11 @@ def python_side(settings: Settings, library: str) -> Figures:
 def read_seconds(path: Path, threads: int) -> float:
     """The file through buffers of 1 MiB, on all threads, with nothing done to it."""
 
-    def read_share(first: int) -> None:
+    def read_share(place: int) -> None:
         buffer = mmap.mmap(-1, 2**20)  # aligned: on some CPUs a copy to a bytearray is much slower
         with path.open("rb", buffering=0) as file:
-            for offset in range(first * len(buffer), path.stat().st_size, threads * len(buffer)):
+            share = path.stat().st_size // threads // len(buffer) * len(buffer) + len(buffer)
+            for offset in range(place * share, (place + 1) * share, len(buffer)):
                 os.preadv(file.fileno(), [buffer], offset)
 
     started = time.perf_counter()
@@ -103,9 +104,15 @@ def python_rows(settings: Settings) -> Iterator[Row]:
         return
     sides = (partial(python_side, settings, library) for library in ("ckpt", "safetensors", "torch.save"))
     ours, safetensors, torch_save = alternate(settings, *sides)
-    for key, work in (("save_s", "`ckpt.save` from Python, durable"), ("load_s", "`ckpt.load` from Python, verified")):
-        peers = f"safetensors: {safetensors[key]:.2f} s, `torch.save`: {torch_save[key]:.2f} s"
-        yield Row(work, f"{ours[key]:.2f} s", peers, f"{ours[key] / safetensors[key]:.2f}x safetensors' time")
+    for key, their_key, work in (
+        ("save_s", "save_s", "`ckpt.save` from Python, durable"),
+        ("load_s", "load_s", "`ckpt.load` from Python, verified first"),
+        ("one_pass_s", "load_s", "the same with `one_pass=True`"),
+        ("cold_s", "cold_s", "`ckpt.load` of a file that is not in the page cache"),
+        ("reread_s", "reread_s", "`ckpt.load` of that file again"),
+    ):
+        peers = f"safetensors: {safetensors[their_key]:.2f} s, `torch.save`: {torch_save[their_key]:.2f} s"
+        yield Row(work, f"{ours[key]:.2f} s", peers, f"{ours[key] / safetensors[their_key]:.2f}x safetensors' time")
 
 
 def kept_rows(settings: Settings) -> Iterator[Row]:

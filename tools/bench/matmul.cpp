@@ -91,15 +91,18 @@ Result<MatmulReport::Product> measure(const Form& form, unsigned repeats, std::m
                 form.name, error, tolerance);
   }
   std::vector<double> seconds;
-  while (seconds.size() < repeats) seconds.push_back(seconds_of(form.run));
-  const double gflops = 2e-9 * static_cast<double>(p.rows * p.cols) * static_cast<double>(p.depth) / median(seconds);
-  return MatmulReport::Product{form.name, error, gflops};
+  // A small product is timed as a step runs it: many in a row, on threads that stay ready.
+  const std::size_t operations = 2 * p.rows * p.cols * p.depth;
+  const std::size_t series = kernels::divide_up(4'000'000'000, operations);
+  const auto run_series = [&] {
+    for (std::size_t done = 0; done < series; ++done) form.run();
+  };
+  while (seconds.size() < repeats) seconds.push_back(seconds_of([&] { kernels::with_team(run_series); }));
+  return MatmulReport::Product{form.name, error, 1e-9 * static_cast<double>(series * operations) / median(seconds)};
 }
 
-}  // namespace
-
-Result<MatmulReport> bench_matmul(unsigned repeats) {
-  const std::size_t rows = MatmulReport::kRows, inputs = MatmulReport::kInputs, outputs = MatmulReport::kOutputs;
+Status measure_layer(MatmulReport::Layer& layer, unsigned repeats) {
+  const std::size_t rows = layer.rows, inputs = layer.inputs, outputs = layer.outputs;
   std::mt19937 generator;
   const Arena in_memory = CKPT_TRY(random_matrix(rows, inputs, generator));
   const Arena weight_memory = CKPT_TRY(random_matrix(outputs, inputs, generator));
@@ -123,8 +126,16 @@ Result<MatmulReport> bench_matmul(unsigned repeats) {
        [&] { linear_backward_weight(shape, out, in, weight); },
        {outputs, inputs, rows, {out, 1, outputs}, {in, 1, inputs}, weight, inputs}},
   };
+  for (const Form& form : forms) layer.products.push_back(CKPT_TRY(measure(form, repeats, generator)));
+  return {};
+}
+
+}  // namespace
+
+Result<MatmulReport> bench_matmul(unsigned repeats) {
   MatmulReport report{cpu_name(), peak_gflops()};
-  for (const Form& form : forms) report.products.push_back(CKPT_TRY(measure(form, repeats, generator)));
+  CKPT_TRY(measure_layer(report.large, repeats));
+  CKPT_TRY(measure_layer(report.small, repeats));
   return report;
 }
 

@@ -1,8 +1,9 @@
-"""Saves and loads GPT-2 124M with its AdamW moments, once, with one Python library. Prints the seconds as JSON."""
+"""Saves and loads GPT-2 124M with its AdamW moments with one Python library. Prints the seconds as JSON."""
 
 import argparse
 import json
 import os
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch_side import Gpt2, seconds_of
 
-Jobs = tuple[Callable[[], object], Callable[[], object]]
+Jobs = dict[str, Callable[[], object]]
 
 
 def sync(path: Path) -> None:
@@ -20,6 +21,16 @@ def sync(path: Path) -> None:
         descriptor = os.open(name, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
+
+
+def evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm_seconds(load: Callable[[], object]) -> float:
+    load()
+    return statistics.median(seconds_of(load) for _ in range(3))
 
 
 def trained_gpt2() -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -58,14 +69,18 @@ def flat_jobs(
         for name, stored in read(path).items():
             tensors[name].copy_(stored)
 
-    return save, load
+    return {"save": save, "load": load}
 
 
 def jobs_of(library: str, model: nn.Module, optimizer: torch.optim.Optimizer, path: Path) -> Jobs:
     if library == "ckpt":
         import ckpt  # only this side needs the package
 
-        return lambda: ckpt.save(path, model, optimizer), lambda: ckpt.load(path, model, optimizer)
+        return {
+            "save": lambda: ckpt.save(path, model, optimizer),
+            "load": lambda: ckpt.load(path, model, optimizer),
+            "one_pass": lambda: ckpt.load(path, model, optimizer, one_pass=True),
+        }
     if library == "safetensors":
         return flat_jobs(model, optimizer, path, safetensors.torch.save_file, safetensors.torch.load_file)
     return flat_jobs(model, optimizer, path, torch.save, lambda name: torch.load(name, mmap=True))
@@ -78,11 +93,16 @@ def main() -> None:
     args = parser.parse_args()
     model, optimizer = trained_gpt2()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        save, load = jobs_of(args.library, model, optimizer, Path(folder, "state"))
+        path = Path(folder, "state")
+        loads = jobs_of(args.library, model, optimizer, path)
         os.sync()
-        save_s = seconds_of(save)
-        load()  # warms the page cache
-        print(json.dumps({"save_s": save_s, "load_s": seconds_of(load)}))
+        seconds = {"save_s": seconds_of(loads.pop("save"))}
+        for name, load in loads.items():
+            seconds[f"{name}_s"] = warm_seconds(load)
+        evict(path)
+        seconds["cold_s"] = seconds_of(loads["load"])
+        seconds["reread_s"] = warm_seconds(loads["load"])
+        print(json.dumps(seconds))
 
 
 if __name__ == "__main__":

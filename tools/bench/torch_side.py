@@ -61,9 +61,10 @@ def seconds_of(work: Callable[[], object]) -> float:
 def train(sizes: argparse.Namespace) -> list[float]:
     model = Gpt2(sizes)
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.0, fused=True)
+    loss_of: Callable[..., Any] = torch.compile(model) if sizes.compile else model
 
     def step() -> None:
-        model(*torch.randint(sizes.vocab, (2, sizes.batch, sizes.seq))).backward()
+        loss_of(*torch.randint(sizes.vocab, (2, sizes.batch, sizes.seq))).backward()
         adamw.step()
         adamw.zero_grad()
 
@@ -113,7 +114,8 @@ def onednn_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> P
 
 def gflops(products: Products, sizes: argparse.Namespace) -> dict[str, float]:
     gflop = 2e-9 * sizes.rows * sizes.inputs * sizes.outputs
-    times = {name: [seconds_of(product) for _ in range(6)] for name, product in products.items()}
+    repeats = 6 if gflop > 1 else 200
+    times = {name: [seconds_of(product) for _ in range(repeats)] for name, product in products.items()}
     return {name: gflop / statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
@@ -126,6 +128,7 @@ def main() -> None:
         command = commands.add_parser(name)
         for flag in flags.split():
             command.add_argument(f"--{flag}", type=int, required=True)
+    commands.choices["train"].add_argument("--compile", action="store_true")
     sizes = parser.parse_args()
     if sizes.command == "train":
         print(json.dumps(train(sizes)))

@@ -40,24 +40,25 @@ class BenchCommand final : public Command {
   [[nodiscard]] Result<int> matmul(std::uint64_t repeats) const {
     CKPT_TRY(select_isa_from_environment());
     const MatmulReport report = CKPT_TRY(bench_matmul(repeats));
-    Json json{{"cpu", report.cpu},
-              {"isa", isa_name()},
-              {"threads", thread_count()},
-              {"rows", report.kRows},
-              {"inputs", report.kInputs},
-              {"outputs", report.kOutputs},
-              {"peak_gflops", report.peak_gflops}};
-    Rows rows{{"product", "error", "GFLOP/s", "of peak"}};
-    for (const auto& [name, error, gflops] : report.products) {
-      const double share = gflops / report.peak_gflops;
-      json["products"][name] = {{"gflops", gflops}, {"share_of_peak", share}, {"relative_error", error}};
-      rows.push_back({name, say("{:.1e}", error), say("{:.1f}", gflops), say("{:.0f}%", 100 * share)});
-    }
+    Json json{
+        {"cpu", report.cpu}, {"isa", isa_name()}, {"threads", thread_count()}, {"peak_gflops", report.peak_gflops}};
+    Rows rows{{"rows x inputs x outputs", "product", "error", "GFLOP/s", "of peak"}};
+    const auto describe_layer = [&](const MatmulReport::Layer& layer) {
+      Json entry{{"rows", layer.rows}, {"inputs", layer.inputs}, {"outputs", layer.outputs}};
+      for (const auto& [name, error, gflops] : layer.products) {
+        const double share = gflops / report.peak_gflops;
+        entry["products"][name] = {{"gflops", gflops}, {"share_of_peak", share}, {"relative_error", error}};
+        rows.push_back({say("{} x {} x {}", layer.rows, layer.inputs, layer.outputs), name, say("{:.1e}", error),
+                        say("{:.1f}", gflops), say("{:.0f}%", 100 * share)});
+      }
+      return entry;
+    };
+    json.update(describe_layer(report.large));
+    json["small"] = describe_layer(report.small);
     print(json_ ? json_line(json)
-                : say("{} x {} by {} x {} on {} ({}, {} threads), whose measured peak is {:.0f} GFLOP/s", report.kRows,
-                      report.kInputs, report.kInputs, report.kOutputs, report.cpu, isa_name(), thread_count(),
-                      report.peak_gflops));
-    if (!json_) print_table(rows, "lrrr");
+                : say("{} ({}, {} threads) has a measured peak of {:.0f} GFLOP/s.", report.cpu, isa_name(),
+                      thread_count(), report.peak_gflops));
+    if (!json_) print_table(rows, "llrrr");
     return 0;
   }
 

@@ -59,7 +59,7 @@ Status add_config(const std::string& path, TrainRequest& request) {
 class TrainCommand final : public Command {
  public:
   [[nodiscard]] Help help() const override {
-    return {"train", "Train or fine-tune a GPT-2 or a Llama, or go on with the run in --out",
+    return {"train", "Train or fine-tune a GPT-2, a Llama or a Qwen, or go on with the run in --out",
             "  ckpt train --out run --train book.txt --steps 2000 --sample-every 500\n"
             "  ckpt train --out run                  # go on, with the flags of run/run.json\n"
             "  ckpt train --out run --steps 3000     # extend a finished run\n"

@@ -107,6 +107,7 @@ Result<Losses> convert_to_foreign(FileSystem& fs, Stages& stages, const Path& de
   Export out(fs, stages.last());
   CKPT_TRY(plan(out, how.target, folder, guessed ? Names::guessed : Names::known));
   for (std::string& loss : restyled.losses) out.lose(std::move(loss));
+  if (!restyled.model_loss.empty()) out.lose(restyled.model_loss);
   Losses losses = out.losses();
   if (!losses.empty() && !how.allow_lossy) return lossy(losses, how);
   if (const std::vector<std::string> names = out.left_out(); !names.empty() && !how.selects()) {

@@ -200,8 +200,16 @@ Result<Restyled> restyle_as_hf(const Source& source, const FoundModel& model) {
   Value& metadata = restyler.manifest.metadata;
   if (model.origin == Origin::llmc && metadata.as<Value::Map>()->size() <= foreign::kLlmcSizeKeys.size()) metadata = {};
   SideFiles files = CKPT_TRY(read_side_files(source));
+  const bool is_new_qwen2 = model.config.arch == Arch::qwen2 && !files.contains(kHfConfigName);
+  const Value tokenizer = is_new_qwen2 ? CKPT_TRY(side_json(files, "tokenizer.json")) : Value();
   files = CKPT_TRY(hf_side_files(model.config, common_dtype(restyler.manifest.plan), std::move(files)));
-  return std::move(restyler).finish(files);
+  Restyled restyled = CKPT_TRY(std::move(restyler).finish(files));
+  if (!tokenizer.is_null() && tokenizer["normalizer"]["type"] != "NFC") {
+    restyled.model_loss =
+        "how the tokenizer cuts words, unless PreTrainedTokenizerFast loads it: the AutoTokenizer of transformers 5 "
+        "gives every Qwen2 the rules of Qwen's";
+  }
+  return restyled;
 }
 
 Result<Restyled> restyle_as_llmc(const Source& source, const FoundModel& model) {

@@ -15,6 +15,7 @@ namespace ckpt {
 struct Restyled {
   std::unique_ptr<Source> source;
   std::vector<std::string> losses;
+  std::string model_loss;  // one that counts even if only the model is wanted
 };
 
 // Either is Unsupported if that program has no such model.

@@ -31,7 +31,7 @@ const auto kFlags = std::to_array<Flag>({
     {"arch", &F::arch, OnChange::refused, "gpt2|llama|qwen2|qwen3", "Model", "Architecture of a new model"},
     {"layers", &F::layers, OnChange::refused, "N", "Model", "Blocks of a new model", 1},
     {"heads", &F::heads, OnChange::refused, "N", "Model", "Attention heads", 1},
-    {"channels", &F::channels, OnChange::refused, "N", "Model", "Width; a multiple of the heads", 1},
+    {"channels", &F::channels, OnChange::refused, "N", "Model", "Width; a multiple of the heads, unless --head-size is given", 1},
     {"context", &F::context, OnChange::refused, "N", "Model", "Positions; by default --seq", 1},
     {"vocab", &F::vocab, OnChange::refused, "N", "Model", "Tokens; by default the tokenizer's, else 257 for text, else 50257", 1},
     {"hidden", &F::hidden, OnChange::refused, "N", "Model", "Width of the MLP; by default 4 x the channels for GPT-2, else about 8/3 x", 1},

@@ -130,7 +130,8 @@ Status fill_sizes(TrainFlags& flags) {
   if (flags.keep_best != 0 && (flags.val.empty() || flags.val_every == 0)) {
     return fail(Code::BadUsage, "--keep-best needs validation: give --val, and a --val-every above 0.");
   }
-  if (flags.arch == "gpt2" && flags.rope_theta != 0) return fail(Code::BadUsage, "--rope-theta needs --arch llama.");
+  if (flags.arch == "gpt2" && flags.rope_theta != 0)
+    return fail(Code::BadUsage, "--rope-theta needs --arch llama, qwen2 or qwen3.");
   return {};
 }
 

@@ -56,6 +56,12 @@ def test_a_model_computes_the_same_here_and_in_transformers(tmp_path, arch, kind
         assert back.num_parameters() == model.num_parameters()
 
 
+def test_a_llama_3_keeps_its_scaling_through_a_cast(tmp_path):
+    model = random_model("llama", head_dim=64, rope_parameters=LLAMA_3_2, max_position_embeddings=131072)
+    ckpt("edit", write_gguf(tmp_path / "a.gguf", model), tmp_path / "a.ckpt", "--cast", "bf16")
+    assert load(export(tmp_path / "a.ckpt")).config.rope_parameters == LLAMA_3_2
+
+
 def test_heads_that_lie_across_pieces_get_their_rows_back(tmp_path):
     model = random_model("llama", num_hidden_layers=1, hidden_size=736, num_attention_heads=8)
     back = load(export(write_gguf(tmp_path / "a.gguf", model, Type.Q8_0)))

@@ -5,7 +5,8 @@ import json
 import pytest
 from support.cli import ckpt, need_module
 from support.foreign import moments
-from support.runs import log, step_file
+from support.runs import log, step_file, train
+from support.tokenizers import END, small_tokenizer, tokenize, write_json
 
 pytestmark = pytest.mark.frameworks
 torch = need_module("torch")
@@ -118,3 +119,22 @@ def test_older_and_absent_keys_mean_what_they_mean_to_transformers(tmp_path, kin
         json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in absent} | keys)
     )
     assert_comes_back(path.parent, load(path.parent))
+
+
+@pytest.mark.parametrize("arch", ["llama", "qwen2", "qwen3"])
+def test_a_tokenizer_from_another_family_keeps_its_rules_in_an_export(tmp_path, text, arch):
+    """As GPT-2's, its tokenizer_config.json names no class. Qwen's rules would take the digits one by one."""
+    source = tmp_path / "tokenizer"
+    source.mkdir()
+    write_json(source / "tokenizer.json", small_tokenizer())
+    write_json(source / "tokenizer_config.json", {"model_max_length": 1024})
+    train(tmp_path / "run", "--arch", arch, "--layers", 1, "--tokenizer", source, "--train", text, "--steps", 0)
+    convert = ["convert", tmp_path / "run", tmp_path / "hf", "--to", "hf", "--weights-only"]
+    if arch == "qwen2":
+        assert "PreTrainedTokenizerFast" in ckpt(*convert, code=1).stderr
+        convert.append("--allow-lossy")
+    ckpt(*convert)
+    loader = transformers.PreTrainedTokenizerFast if arch == "qwen2" else transformers.AutoTokenizer
+    tokenizer = loader.from_pretrained(tmp_path / "hf")
+    assert tokenizer.encode("the king 12") == tokenize(tmp_path, "the king 12", source)
+    assert tokenizer.eos_token_id == END

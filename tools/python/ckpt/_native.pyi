@@ -43,7 +43,7 @@ class Checkpoint:
     def as_torch_tree(self) -> Checkpoint:
         """The same for any checkpoint, whose tree under "torch" is then what a conversion to torch.save would hold."""
     def translated(self, shapes: dict[str, list[int]], /) -> Checkpoint:
-        """With a GPT-2 or a Llama under whichever usual names and shapes are most like these, and dequantised."""
+        """With a model that the trainer knows under the usual names and shapes most like these, and dequantised."""
     def dequantized(self) -> Checkpoint: ...
     def decoded_shape(self, storage: int, /) -> list[int]:
         """Of the values that a quantised storage stands for. It raises if they cannot be decoded."""

@@ -164,13 +164,16 @@ Status check_config(const C& config) {
     return fail(Code::BadUsage, "--heads {} is not divisible by --kv-heads {}.", config.heads, config.kv_heads);
   }
   if (config.arch == Arch::gpt2 && config.kv_heads != config.heads) {
-    return fail(Code::BadUsage, "GPT-2's heads each have their own keys and values. --kv-heads needs --arch llama.");
+    return fail(Code::BadUsage,
+                "GPT-2's heads each have their own keys and values. --kv-heads needs --arch llama, qwen2 or qwen3.");
   }
   if (config.arch == Arch::gpt2 && config.query_width() != config.channels) {
-    return fail(Code::BadUsage, "GPT-2's heads share out its channels. --head-size needs --arch llama.");
+    return fail(Code::BadUsage,
+                "GPT-2's heads share out its channels. --head-size needs --arch llama, qwen2 or qwen3.");
   }
   if (config.is_llama_like() && config.head_size % 2 != 0) {
-    return fail(Code::BadUsage, "rotary positions turn pairs of channels, but a head has {}. Change --heads.",
+    return fail(Code::BadUsage,
+                "rotary positions turn pairs of channels, but a head has {}. Change --heads or --head-size.",
                 config.head_size);
   }
   if (config.norm != NormKind::group && config.norm_groups != 1) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "format/base/value_access.h"
+#include "format/layout/floats.h"
 #include "trainer/model/conventions/config_reader.h"
 
 namespace ckpt {
@@ -45,15 +46,19 @@ Result<RotaryScaling> read_scaling(const Source& source, std::size_t index, cons
            kGgufScalingName);
   const Storage& storage = source.catalog().plan()[index];
   std::vector<float> divisors(config.head_size / 2);
-  if (config.arch != Arch::llama || storage.dtype != DType::f32 || storage.shape != Shape{divisors.size()})
+  if (config.arch != Arch::llama || !converts_to_f32(storage.dtype) || storage.shape != Shape{divisors.size()})
     return unknown;
-  CKPT_TRY(read_range(source, index, 0, std::as_writable_bytes(std::span(divisors))));
+  std::vector<std::byte> bytes(source.catalog().field(index).bytes);
+  CKPT_TRY(read_range(source, index, 0, bytes));
+  to_f32(storage.dtype, bytes, divisors);
+  const double tolerance =
+      dtype_width(storage.dtype) < sizeof(float) ? 0x1p-7 : 1e-4;  // `ckpt edit` may have cast them
   const RotaryScaling scaling{.factor = as_written(divisors.back())};
   if (!(scaling.factor >= 1 && scaling.factor <= 1 << 20)) return unknown;
   for (std::size_t pair = 0; pair < divisors.size(); ++pair) {
     const double exponent = static_cast<double>(pair) / static_cast<double>(divisors.size());
     const auto frequency = static_cast<float>(std::pow(config.rope_theta, -exponent));
-    if (!(std::abs(divisors[pair] * scaling.scaled(frequency) / frequency - 1) < 1e-4)) return unknown;
+    if (!(std::abs(divisors[pair] * scaling.scaled(frequency) / frequency - 1) < tolerance)) return unknown;
   }
   return scaling;
 }

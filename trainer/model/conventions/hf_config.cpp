@@ -124,7 +124,7 @@ Result<Value::Map> first_keys(const C& model, const SideFiles& files) {
     // GPT-2's own vocabulary ends a text with 50256, whatever it is padded to; bytes do so with 256.
     if (tokenizer.is_null()) return std::min<std::uint64_t>(model.vocab, 50257) - 1;
     Value name = names[token].as<Value::Map>() != nullptr ? names[token]["content"] : names[token];
-    if (names.is_null()) name = "<|endoftext|>";
+    if (name.is_null() && names["tokenizer_class"].is_null()) name = "<|endoftext|>";
     return find_added_token(tokenizer, "content", name)["id"];
   };
   Value::Map keys = model_keys(model);
@@ -133,6 +133,18 @@ Result<Value::Map> first_keys(const C& model, const SideFiles& files) {
   }
   for (const std::string token : {"bos_token", "eos_token"}) keys.push_back({token + "_id", token_id(token)});
   return keys;
+}
+
+// For a tokenizer that has come from a model of another type, whose class went without saying.
+Status name_tokenizer_class(const Value& config, SideFiles& files) {
+  const Value given = CKPT_TRY(side_json(files, "tokenizer_config.json"));
+  if (given.as<Value::Map>() == nullptr || !given["tokenizer_class"].is_null()) return {};
+  Value::Map keys = tokenizer_config_for(config, CKPT_TRY(side_json(files, "tokenizer.json")));
+  for (const Value::Pair& pair : *given.as<Value::Map>()) {
+    if (!pair.value.is_null()) set(keys, key_text(pair.key), pair.value);
+  }
+  files["tokenizer_config.json"] = indented_json(keys);
+  return {};
 }
 
 Status check_expressible(const C& model) {
@@ -202,6 +214,8 @@ Result<SideFiles> hf_side_files(const C& model, DType dtype, SideFiles files) {
   if (files.contains("tokenizer.json") && !files.contains("tokenizer_config.json")) {
     const Value tokenizer = fits ? CKPT_TRY(side_json(files, "tokenizer.json")) : Value();
     files["tokenizer_config.json"] = indented_json(tokenizer_config_for(original, tokenizer));
+  } else if (files.contains("tokenizer.json") && !fits) {
+    CKPT_TRY(name_tokenizer_class(config, files));
   }
   return files;
 }

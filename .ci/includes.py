@@ -10,7 +10,7 @@ ORDER = """
     format/foreign/common format/foreign/gguf format/foreign/torch format/foreign/hf format/foreign/llmc format/foreign
     format verify
     trainer/kernels trainer/model/conventions trainer/model trainer/text trainer/data trainer/infer trainer/train
-    tools/api tools/convert tools/edit tools/why tools/report tools/bench tools/python tools/cli
+    tools/convert tools/api tools/edit tools/why tools/report tools/bench tools/python tools/cli
 """.split()  # noqa: SIM905
 KERNELS_USE = ("format/base", "format/layout", "trainer/kernels")
 

@@ -1,5 +1,3 @@
-find_package(doctest REQUIRED)
-
 add_library(ckpt_test_main STATIC support/main.cpp)
 target_link_libraries(ckpt_test_main PUBLIC doctest::doctest)
 target_compile_definitions(ckpt_test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS

@@ -1,5 +1,5 @@
-ckpt_folder(api ckpt_verify)
 ckpt_folder(convert ckpt_conventions ckpt_verify)
+ckpt_folder(api ckpt_convert)
 ckpt_folder(edit ckpt_conventions ckpt_verify)
 ckpt_folder(why ckpt_verify)
 ckpt_folder(report ckpt_why)
@@ -15,7 +15,7 @@ set_target_properties(ckpt_command PROPERTIES OUTPUT_NAME ckpt RUNTIME_OUTPUT_DI
 # the command's file.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 add_library(ckpt_library SHARED $<TARGET_OBJECTS:ckpt_api>)
-target_link_libraries(ckpt_library PRIVATE ckpt_verify)
+target_link_libraries(ckpt_library PRIVATE ckpt_convert)
 target_link_options(ckpt_library PRIVATE -Wl,--version-script=${exports})
 target_compile_features(ckpt_library PUBLIC cxx_std_20)
 target_include_directories(ckpt_library INTERFACE $<INSTALL_INTERFACE:include>)

@@ -4,7 +4,7 @@
 #include <csignal>
 
 #include "tests/support/files.h"
-#include "tools/api/ckpt.h"
+#include "tests/tools/api/support.h"
 
 namespace ckpt::testing {
 namespace {
@@ -20,16 +20,6 @@ struct Buffers {
             {.name = "mask", .shape = {2}, .data = mask.data(), .is_buffer = true}};
   }
 };
-
-template <class Call>
-Error refusal(const Call& call) {
-  try {
-    call();
-  } catch (const Exception& failure) {
-    return failure.error();
-  }
-  throw std::logic_error("it was not refused");
-}
 
 TEST_CASE("tensors load by name or alias, in any order") {
   const Scratch scratch;

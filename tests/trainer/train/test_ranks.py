@@ -10,17 +10,11 @@ from pathlib import Path
 
 import pytest
 from support.cli import CKPT, command, need, validate
+from support.mpi import LAUNCHER, TRANSPORTS
 from support.runs import TINY, assert_same_end, events, marker, step_file, steps, train, wait_for
 
 pytestmark = pytest.mark.skipif("CKPT_SANITIZED" in os.environ, reason="a sanitized program takes no preloaded library")
 need(shutil.which("mpirun"), "Open MPI is not installed")
-
-TRANSPORTS = {
-    "memory": ["--mca", "btl", "self,vader", "--mca", "btl_vader_single_copy_mechanism", "none"],
-    "tcp": ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"],
-}
-LAUNCHER = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
-LAUNCHER += ["--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1"]
 
 
 def job(ranks, out, *flags, transport="memory", before=(), grace=0, **faults):

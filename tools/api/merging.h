@@ -1,0 +1,13 @@
+// One catalog from those of ranks that list different tensors, as the stages of a pipeline do.
+#pragma once
+
+#include "format/file/catalog.h"
+#include "format/run/ranks.h"
+
+namespace ckpt {
+
+// Collective. Tensors and members come in the order of the lowest rank that lists them. Whatever two ranks both say
+// must be the same, or it fails with ReplicaMismatch.
+[[nodiscard]] Result<std::shared_ptr<const Catalog>> merge_catalogs(Ranks& ranks, const Catalog& mine);
+
+}  // namespace ckpt

@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
-project(ckpt VERSION 0.2.0 LANGUAGES CXX)
+project(ckpt VERSION 0.2.0 LANGUAGES NONE)
+if(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  find_program(any_compiler NAMES c++ g++ clang++)
+  if(NOT any_compiler)
+    message(FATAL_ERROR " There is no C++ compiler. On Debian or Ubuntu, tools/build.sh installs all that is needed.\n"
+                        " On any Linux and without root, use the conda-forge environment that docs/install.md shows.")
+  endif()
+endif()
+enable_language(CXX)
 
 option(CKPT_TESTS "Build the tests and the proofs" OFF)
 option(CKPT_PYTHON_MODULE "Build the Python module, for the Python that Python_EXECUTABLE names" OFF)

@@ -12,6 +12,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # A multiply and an add that the compiler fuses on one CPU and not on another would change a run's bytes.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  add_compile_options(-fsigned-char -Wno-psabi) # as on x86-64
+endif()
 if(CKPT_WERROR)
   add_compile_options(-Werror)
 endif()

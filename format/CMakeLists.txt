@@ -3,6 +3,8 @@ ckpt_folder(layout ckpt_base)
 set_source_files_properties(layout/floats.cpp view/cast.cpp view/ggml.cpp PROPERTIES COMPILE_OPTIONS -O3) # to be vectorised
 ckpt_folder(io ckpt_base PkgConfig::curl PkgConfig::deflate)
 ckpt_folder(file ckpt_layout ckpt_io PkgConfig::xxhash)
+set_source_files_properties(file/digest_avx2.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                            COMPILE_OPTIONS "-O2;-fno-sanitize=all;$<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mavx2>")
 ckpt_folder(view ckpt_file)
 ckpt_folder(optimizer ckpt_file)
 ckpt_folder(run ckpt_view)

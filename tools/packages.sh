@@ -1,8 +1,9 @@
 # The Debian and Ubuntu packages that the project needs, for the other scripts to source.
 # shellcheck shell=bash disable=SC2034
 
-build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libcurl4-openssl-dev libdeflate-dev libexpected-dev
-  libfmt-dev libhwy-dev libopenmpi-dev libpcre2-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev python3-dev python3-venv)
+library_packages=(libboost-dev libcli11-dev libcurl4-openssl-dev libdeflate-dev libexpected-dev libfmt-dev libhwy-dev
+  libpcre2-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
+build_packages=(g++ cmake ninja-build pkg-config libopenmpi-dev python3-dev python3-venv "${library_packages[@]}")
 test_packages=(doctest-dev libz3-dev)
 
 install_missing() {

@@ -1,11 +1,12 @@
 #include "format/file/digest.h"
 
-#include <xxh_x86dispatch.h>
+#include <xxhash.h>
 
 #include <cstring>
 #include <new>
 
 #include "format/base/text.h"
+#include "format/file/digest_avx2.h"
 
 namespace ckpt {
 namespace {
@@ -18,17 +19,21 @@ Digest canonical(XXH128_hash_t hash) {
   return digest;
 }
 
-// The library picks its vector code at its first long input, without a lock.
-void choose_code_once() {
-  static const std::array<std::byte, 1024> zeros{};
-  [[maybe_unused]] static const XXH128_hash_t first = XXH3_128bits_dispatch(zeros.data(), zeros.size());
+bool has_avx2() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2");
+#else
+  return false;
+#endif
 }
 
 }  // namespace
 
 Digest digest_of(std::span<const std::byte> bytes) {
-  choose_code_once();
-  return canonical(XXH3_128bits_dispatch(bytes.data(), bytes.size()));
+  if (!has_avx2()) return canonical(XXH3_128bits(bytes.data(), bytes.size()));
+  XXH128_hash_t hash{};
+  xxh3_avx2(bytes.data(), bytes.size(), hash.low64, hash.high64);
+  return canonical(hash);
 }
 
 std::string digest_text(const Digest& digest) {
@@ -45,12 +50,16 @@ std::optional<Digest> parse_digest(std::string_view text) {
 
 Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
   if (!state_) throw std::bad_alloc();
-  choose_code_once();
   XXH3_128bits_reset(state_.get());
 }
 
 Hasher& Hasher::add(std::span<const std::byte> bytes) {
-  if (!bytes.empty()) XXH3_128bits_update_dispatch(state_.get(), bytes.data(), bytes.size());
+  if (bytes.empty()) return *this;
+  if (has_avx2()) {
+    xxh3_update_avx2(state_.get(), bytes.data(), bytes.size());
+  } else {
+    XXH3_128bits_update(state_.get(), bytes.data(), bytes.size());
+  }
   return *this;
 }
 

@@ -1,6 +1,7 @@
 #include "format/io/http.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/trim.hpp>
@@ -128,6 +129,15 @@ void set_transfer(CURL* handle, Exchange& exchange) {
   }
 }
 
+// A libcurl that travels in a wheel knows only where the machine that built it kept them. Null if there are none.
+const char* system_certificates() {
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem"}) {
+    if (access(path, R_OK) == 0) return path;
+  }
+  return nullptr;
+}
+
 Failure failure_of(CURLcode code) {
   switch (code) {
     case CURLE_COULDNT_RESOLVE_PROXY:
@@ -165,7 +175,9 @@ Result<HttpReply> send_http(const HttpRequest& request, const AwsSettings& setti
   curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
   curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_USERAGENT, "ckpt");
-  if (!settings.ca_bundle.empty()) curl_easy_setopt(handle, CURLOPT_CAINFO, settings.ca_bundle.c_str());
+  if (const char* trusted = settings.ca_bundle.empty() ? system_certificates() : settings.ca_bundle.c_str()) {
+    curl_easy_setopt(handle, CURLOPT_CAINFO, trusted);
+  }
   Exchange exchange{request, handle};
   set_transfer(handle, exchange);
   const CURLcode code = curl_easy_perform(handle);
@@ -174,6 +186,11 @@ Result<HttpReply> send_http(const HttpRequest& request, const AwsSettings& setti
   // A server that refuses a request may hang up before it has read the body.
   if (code != CURLE_OK && exchange.reply.status != 412) return failure_of(code);
   return std::move(exchange.reply);
+}
+
+std::string http_library() {
+  const curl_version_info_data* curl = curl_version_info(CURLVERSION_NOW);
+  return fmt::format("libcurl {} with {}", curl->version, curl->ssl_version != nullptr ? curl->ssl_version : "no TLS");
 }
 
 std::string url_escaped(std::string_view text) {

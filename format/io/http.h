@@ -34,4 +34,7 @@ struct HttpReply {
 // In seconds since 1970.
 [[nodiscard]] std::optional<double> parse_http_time(const std::string& text);
 
+// The names and versions of what makes the requests.
+[[nodiscard]] std::string http_library();
+
 }  // namespace ckpt

@@ -35,6 +35,8 @@ SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
 def describe_cpu() -> str:
     """With its family and model, since a virtual machine's name for its CPU is often vague."""
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "CPU part" in facts:
+        return f"Arm part {facts['CPU part']} (NEON)"
     flags = facts["flags"].split()
     widest = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
     cap = f", CKPT_ISA={os.environ['CKPT_ISA']}" if os.environ.get("CKPT_ISA") else ""

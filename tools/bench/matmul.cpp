@@ -1,9 +1,6 @@
-
-#include <cpuid.h>
-
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <fstream>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -24,16 +21,15 @@ struct Form {
   kernels::Product product;
 };
 
+// Linux has no name for an Arm processor, only the number of its part.
 std::string cpu_name() {
-  constexpr unsigned kFirstNameLeaf = 0x80000002;
-  std::array<unsigned, 13> words{};
-  for (std::size_t leaf = 0; leaf < 3; ++leaf) {
-    unsigned* const part = &words[4 * leaf];
-    __get_cpuid(kFirstNameLeaf + leaf, part, part + 1, part + 2, part + 3);
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    const std::string value = line.substr(std::min(line.size(), line.find(':') + 2));
+    if (line.starts_with("model name")) return value;
+    if (line.starts_with("CPU part")) return "Arm part " + value;
   }
-  std::string name(reinterpret_cast<const char*>(words.data()));
-  name.erase(name.find_last_not_of(' ') + 1);
-  return name.erase(0, name.find_first_not_of(' '));
+  return "This processor";
 }
 
 Result<Arena> random_matrix(std::uint64_t rows, std::uint64_t cols, std::mt19937& generator) {

@@ -3,9 +3,13 @@
 #include <map>
 #include <new>
 
+#include "format/file/frame.h"
+#include "format/io/http.h"
 #include "format/io/progress.h"
 #include "tools/cli/command.h"
 #include "tools/cli/output.h"
+#include "trainer/kernels/isa.h"
+#include "trainer/train/mpi.h"
 
 namespace ckpt::cli {
 namespace {
@@ -18,6 +22,12 @@ Examples:
   ckpt train --out run --train book.txt --steps 500
   ckpt validate run
   ckpt inspect --help)";
+
+std::string version_text() {
+  const Status chosen = select_isa_from_environment();
+  return fmt::format("ckpt {}\nformat version: {}\ninstruction set: {}\nMPI: {}\nS3: {}", CKPT_VERSION, kVersion,
+                     chosen ? std::string(isa_name()) : chosen.error().message, mpi_support(), http_library());
+}
 
 struct Entry {
   std::unique_ptr<Command> command;
@@ -62,7 +72,7 @@ Result<int> run_command(const Entry& entry) {
 
 Result<int> dispatch(int argc, char** argv) {
   CLI::App app("Verified checkpoints: what loads is what was saved.", "ckpt");
-  app.footer(kFooter)->require_subcommand(0, 1)->set_version_flag("--version", "ckpt " CKPT_VERSION);
+  app.footer(kFooter)->require_subcommand(0, 1)->set_version_flag("--version", version_text, "Say what this build has");
   std::vector<Entry> entries;
   for (const auto make : {
            train_command,  generate_command, eval_command,    tokenize_command, inspect_command, validate_command,

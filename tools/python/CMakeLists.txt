@@ -1,12 +1,16 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
+find_package(nanobind CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR " nanobind is missing: ${Python_EXECUTABLE} -m pip install nanobind")
+endif()
 
 # It links no OpenMP, so the only runtime in the process is PyTorch's.
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
-target_compile_options(nanobind-static PRIVATE -w)
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${sources}) # which takes effect from Python 3.12 on
+get_target_property(runtime _native LINK_LIBRARIES)
+list(FILTER runtime INCLUDE REGEX "^nanobind-static")
+target_compile_options(${runtime} PRIVATE -w)
 target_link_libraries(_native PRIVATE ckpt_convert)
 target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
 set_source_files_properties(native/bridge.cpp PROPERTIES COMPILE_DEFINITIONS CKPT_VERSION="${PROJECT_VERSION}")

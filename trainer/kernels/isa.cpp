@@ -13,7 +13,8 @@ namespace {
 constexpr std::array<std::string_view, 3> kBestFirst{"avx512", "avx2", "baseline"};
 
 const KernelSet* best_from(std::size_t rank) {
-  const std::array sets{avx512_kernels(), avx2_kernels(), baseline_kernels()};
+  const std::array sets{avx512_kernels(), avx2_kernels() != nullptr ? avx2_kernels() : neon_kernels(),
+                        baseline_kernels()};
   while (sets[rank] == nullptr) ++rank;
   return sets[rank];
 }
@@ -32,10 +33,11 @@ void use_kernels(const KernelSet& set) { active() = &set; }
 
 Status select_isa(std::string_view cap) {
   using kernels::kBestFirst;
+  if (cap == "neon") cap = "avx2";
   const auto* const found = cap.empty() ? kBestFirst.begin() : std::find(kBestFirst.begin(), kBestFirst.end(), cap);
   if (found == kBestFirst.end()) {
     return fail(Code::BadUsage,
-                "CKPT_ISA is '{}', which is no instruction set. Use avx512, avx2 or baseline, or unset it.", cap);
+                "CKPT_ISA is '{}', which is no instruction set. Use avx512, avx2, neon or baseline, or unset it.", cap);
   }
   kernels::use_kernels(*kernels::best_from(found - kBestFirst.begin()));
   return {};

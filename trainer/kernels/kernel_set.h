@@ -138,6 +138,7 @@ struct KernelSet {
 // Null where this CPU or this build lacks the instruction set.
 const KernelSet* avx512_kernels();
 const KernelSet* avx2_kernels();
+const KernelSet* neon_kernels();
 const KernelSet* baseline_kernels();
 
 const KernelSet& active_kernels();

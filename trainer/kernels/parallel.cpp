@@ -2,7 +2,6 @@
 
 #include <omp.h>
 #include <sys/mman.h>
-#include <xmmintrin.h>
 
 #include <atomic>
 #include <chrono>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "trainer/kernels/isa.h"
+#include "trainer/kernels/processor.h"
 
 namespace ckpt {
 namespace {
@@ -23,14 +23,13 @@ std::atomic<int> chosen_threads{0};
 // control word is set, so that no rounding mode of the host program reaches a result either.
 class FlushDenormals {
  public:
-  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | kDenormalsAreZero); }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
+  FlushDenormals() : saved_(kernels::float_mode()) { kernels::set_float_mode(kernels::kFlushingMode); }
+  ~FlushDenormals() { kernels::set_float_mode(saved_); }
   FlushDenormals(const FlushDenormals&) = delete;
   FlushDenormals& operator=(const FlushDenormals&) = delete;
 
  private:
-  static constexpr unsigned kDenormalsAreZero = 0x40;
-  unsigned saved_;
+  std::uint64_t saved_;
 };
 
 // In huge pages where the system has them: a packed block then needs one TLB entry, and spreads evenly over the cache.
@@ -67,7 +66,7 @@ void wait_until(const Condition& condition) {
   constexpr int kSpinsAndYields = 3000;
   for (int tries = 0; !condition(); tries = std::min(tries + 1, kSpinsAndYields)) {
     if (tries < kSpins) {
-      _mm_pause();
+      kernels::pause_briefly();
     } else if (tries < kSpinsAndYields) {
       std::this_thread::yield();
     } else {

@@ -9,7 +9,10 @@
 #include "trainer/kernels/kernel_set.h"
 #include "trainer/kernels/scalar_math.h"
 
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR))
+// The baseline is compiled even where every processor has more. Later versions of Highway call the NEON that all have
+// NEON_WITHOUT_AES, which is the next bit; the kernels use no AES.
+#define HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_NEON << 1 | HWY_EMU128 | HWY_SCALAR))
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "trainer/kernels/targets.cpp"
 #include <hwy/foreach_target.h>
@@ -36,7 +39,12 @@ const KernelSet* if_supported(std::int64_t target, const KernelSet* set) {
 
 const KernelSet* avx512_kernels() { return if_supported(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels)); }
 const KernelSet* avx2_kernels() { return if_supported(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels)); }
-const KernelSet* baseline_kernels() { return &HWY_STATIC_DISPATCH(kKernels); }
+#ifdef HWY_NEON_WITHOUT_AES
+const KernelSet* neon_kernels() { return HWY_CHOOSE_NEON_WITHOUT_AES(kKernels); }
+#else
+const KernelSet* neon_kernels() { return HWY_CHOOSE_NEON(kKernels); }
+#endif
+const KernelSet* baseline_kernels() { return HWY_CHOOSE_FALLBACK(kKernels); }
 
 }  // namespace ckpt::kernels
 #endif

@@ -32,12 +32,13 @@ Result<bool> settle_kernels(const TrainRequest& request, Settings& settings, boo
     settings.tell("changed", say("Changed the kernels from {} to {}.", before, now));
     return false;
   }
-  return at(request.out.native(),
-            fail(Code::FlagChanged,
-                 "this run was trained with {} multiply-adds, and the {} kernels here round otherwise. {}, or add "
-                 "--allow-change if other last bits will do. Nothing was changed.",
-                 before, isa_name(),
-                 unfused ? "Go on with AVX2 or AVX-512, and without CKPT_ISA=baseline" : "Set CKPT_ISA=baseline"));
+  return at(
+      request.out.native(),
+      fail(Code::FlagChanged,
+           "this run was trained with {} multiply-adds, and the {} kernels here round otherwise. {}, or add "
+           "--allow-change if other last bits will do. Nothing was changed.",
+           before, isa_name(),
+           unfused ? "Go on with AVX2, AVX-512 or NEON, and without CKPT_ISA=baseline" : "Set CKPT_ISA=baseline"));
 }
 
 // As PyTorch's padding_idx, which counts from the end if it is negative. transformers gives GPT-2 none.

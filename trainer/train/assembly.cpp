@@ -1,6 +1,7 @@
 #include "trainer/train/assembly.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -62,10 +63,12 @@ bool same_places(const Plan& ours, const Plan& theirs) {
 
 // Frees the whole pages of a part of an Arena, and keeps huge pages from covering it.
 void give_back(std::span<std::byte> unused) {
+  // Arm's pages may have 64 KiB, and the system would round a shorter length up.
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   void* start = unused.data();
   std::size_t bytes = unused.size();
-  if (std::align(kBlockBytes, kBlockBytes, start, bytes) == nullptr) return;
-  for (const int advice : {MADV_NOHUGEPAGE, MADV_DONTNEED}) madvise(start, bytes / kBlockBytes * kBlockBytes, advice);
+  if (std::align(page, page, start, bytes) == nullptr) return;
+  for (const int advice : {MADV_NOHUGEPAGE, MADV_DONTNEED}) madvise(start, bytes / page * page, advice);
 }
 
 // Before a load, so that no huge page reaches into them; and after it, since another format's are loaded whole.

@@ -12,6 +12,9 @@ namespace ckpt {
 // waits for all of them; during an exception it ends the job.
 [[nodiscard]] Result<std::unique_ptr<Ranks>> join_ranks();
 
+// Whether this build can join ranks, and whether this machine has the library for it, in words.
+[[nodiscard]] std::string mpi_support();
+
 // How many of them run on this machine.
 [[nodiscard]] unsigned ranks_on_this_machine();
 

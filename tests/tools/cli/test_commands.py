@@ -11,7 +11,8 @@ def test_every_command_has_examples():
     assert {"layout", "inspect", "validate", "cat", "latest", "rollback", "train", "bench"} <= set(names)
     for name in names:
         assert f"ckpt {name} " in ckpt(name, "--help").stdout.split("Examples:")[1]
-    assert re.fullmatch(r"ckpt \d+\.\d+\.\d+\n", ckpt("--version").stdout)
+    lines = r"ckpt \d+\.\d+\.\d+\nformat version: 1\ninstruction set: baseline\nMPI: .+\nS3: libcurl \d.+\n"
+    assert re.fullmatch(lines, ckpt("--version", env={"CKPT_ISA": "baseline"}).stdout)
 
 
 @pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["inspect"], ["cat", "a", "b", "--field", "third"]])

@@ -16,6 +16,7 @@
 namespace ckpt::kernels::plain {
 
 constexpr std::size_t kLanes = 16;
+constexpr std::size_t kRegisters = 32;
 constexpr std::string_view kName = "16 plain lanes";
 
 struct Vec {
@@ -55,6 +56,7 @@ Vec operator/(const Vec& a, const Vec& b) { return by_lane(std::divides(), a, b)
 Vec mul_add(const Vec& a, const Vec& b, const Vec& c) {
   return by_lane([](float x, float y, float z) { return std::fma(x, y, z); }, a, b, c);
 }
+Vec decaying_mul_add(const Vec& a, const Vec& b, const Vec& c) { return mul_add(a, b, c); }
 Vec maximum(const Vec& a, const Vec& b) {
   return by_lane([](float x, float y) { return x > y ? x : y; }, a, b);
 }

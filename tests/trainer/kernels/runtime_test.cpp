@@ -16,7 +16,7 @@ TEST_CASE("a cap lowers the instruction set, and an unknown one is refused") {
   const Machine restore(kernels::active_kernels(), 0);
   const std::string best(isa_name());
   REQUIRE(select_isa("avx2"));
-  CHECK(isa_name() == (best == "baseline" ? "baseline" : "avx2"));
+  CHECK(isa_name() == (best == "avx512" ? "avx2" : best));
   REQUIRE(select_isa("baseline"));
   CHECK(isa_name() == "baseline");
 
@@ -60,6 +60,18 @@ TEST_CASE("every thread flushes denormals inside a kernel, and the caller's mode
 
   const volatile float smallest = 1.2e-38F;
   CHECK(std::fpclassify(smallest / 2) == FP_SUBNORMAL);
+}
+
+TEST_CASE("a moment that decays to just below the least normal number is rounded up to it") {
+  if (isa_name() == "baseline") return;
+  // Their product is 2^-126 (1 - 2^-44).
+  constexpr float kMoment = 0x1.000004p-126F;
+  constexpr double kBeta = 0x1.fffff8p-1;
+  const Floats zeros(37);
+  Floats weight = zeros, first(zeros.size(), -kMoment), second(zeros.size(), kMoment);
+  adamw_update({.beta1 = kBeta, .beta2 = kBeta}, weight, first, second, zeros);
+  CHECK(first == Floats(zeros.size(), -0x1p-126F));
+  CHECK(second == Floats(zeros.size(), 0x1p-126F));
 }
 
 TEST_CASE("the scalar logarithm, cosine and sine are as accurate as they say") {

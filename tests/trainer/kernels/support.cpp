@@ -68,7 +68,8 @@ bool agree(const Computation& compute, const kernels::KernelSet& a, const kernel
 }
 
 void check_kernel(const Computation& compute, const std::vector<Doubles>& expected, double tolerance) {
-  for (const auto* set : {kernels::avx512_kernels(), kernels::avx2_kernels(), kernels::baseline_kernels()}) {
+  for (const auto* set :
+       {kernels::avx512_kernels(), kernels::avx2_kernels(), kernels::neon_kernels(), kernels::baseline_kernels()}) {
     if (set == nullptr) continue;
     const std::string isa(set->name);
     CAPTURE(isa);

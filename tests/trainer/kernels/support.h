@@ -42,7 +42,7 @@ using Computation = std::function<std::vector<Floats>()>;
 bool agree(const Computation& compute, const kernels::KernelSet& a, const kernels::KernelSet& b, int threads);
 
 // Checks that the outputs are within `tolerance` of `expected` on every instruction set that this CPU has, and the same
-// bytes on 1, 2, 3 and 5 threads, on AVX2, on AVX-512 and on 16 plain lanes.
+// bytes on 1, 2, 3 and 5 threads, on each instruction set but the baseline, and on 16 plain lanes.
 void check_kernel(const Computation& compute, const std::vector<Doubles>& expected, double tolerance);
 
 }  // namespace ckpt::testing

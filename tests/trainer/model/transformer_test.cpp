@@ -8,6 +8,7 @@
 
 #include "tests/trainer/kernels/reference.h"
 #include "trainer/kernels/adamw.h"
+#include "trainer/kernels/isa.h"
 #include "trainer/kernels/softmax.h"
 #include "trainer/model/decoder.h"
 
@@ -200,8 +201,9 @@ TEST_CASE("training gives the same bytes on any number of threads") {
   }
 }
 
-TEST_CASE("training gives the same bytes on AVX2 and on 16 plain lanes" * doctest::skip(!kernels::avx2_kernels())) {
-  CHECK(agree(train_briefly, *kernels::avx2_kernels(), sixteen_plain_lanes(), 1));
+TEST_CASE("training gives the same bytes on this processor and on 16 plain lanes" *
+          doctest::skip(isa_name() == "baseline")) {
+  CHECK(agree(train_briefly, kernels::active_kernels(), sixteen_plain_lanes(), 1));
 }
 
 TEST_CASE("training gives the same bytes on AVX2 and on AVX-512" * doctest::skip(!kernels::avx512_kernels())) {

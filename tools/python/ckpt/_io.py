@@ -234,7 +234,7 @@ def load(
 
     A first pass verifies and a second copies, so damage or a mismatch raises ckpt.Error and changes nothing, unless
     only a hook can find the mismatch. With strict=False what fits is loaded, and a PartialLoadWarning lists the rest.
-    With one_pass=True each piece is verified as it lands: half the time, but after damage the tensors hold anything.
+    With one_pass=True each piece is verified as it lands. That is faster, but after damage the tensors hold anything.
 
     Without a model it returns what ckpt.save was given or, of any other checkpoint, the state dict. With tree=True it
     returns all of the file as torch.load would, but runs none of its code. A dict as the model has its tensors filled

@@ -9,7 +9,12 @@ using Tag = hn::ScalableTag<float>;
 using Vec = hn::Vec<Tag>;
 
 constexpr std::size_t kLanes = hn::MaxLanes(Tag());
-constexpr std::string_view kName = HWY_TARGET == HWY_AVX3 ? "avx512" : HWY_TARGET == HWY_AVX2 ? "avx2" : "baseline";
+constexpr bool kIsNeon = HWY_ARCH_ARM && HWY_TARGET != HWY_EMU128 && HWY_TARGET != HWY_SCALAR;
+constexpr std::string_view kName = HWY_TARGET == HWY_AVX3   ? "avx512"
+                                   : HWY_TARGET == HWY_AVX2 ? "avx2"
+                                   : kIsNeon                ? "neon"
+                                                            : "baseline";
+constexpr std::size_t kRegisters = HWY_TARGET == HWY_AVX3 || kIsNeon ? 32 : 16;
 
 HWY_INLINE Vec broadcast(float value) { return hn::Set(Tag(), value); }
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(Tag(), from); }
@@ -30,6 +35,14 @@ HWY_INLINE Vec square_root(Vec value) { return hn::Sqrt(value); }
 
 // a < b ? then : otherwise
 HWY_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) { return hn::IfThenElse(hn::Lt(a, b), then, otherwise); }
+
+// As mul_add. A result just below the least normal number is rounded up to that by x86, but Arm flushes it first. A
+// moment that decays passes that point on its way to zero, so there Arm rounds twice the result, which is normal.
+HWY_INLINE Vec decaying_mul_add(Vec a, Vec b, Vec c) {
+  const Vec result = mul_add(a, b, c);
+  if constexpr (!kIsNeon) return result;
+  return hn::IfThenElse(hn::Eq(result, hn::Zero(Tag())), mul_add(a, b + b, c + c) * broadcast(0.5F), result);
+}
 
 // Moves each lane's lowest bits into its exponent field.
 HWY_INLINE Vec low_bits_as_exponent(Vec value) {

@@ -2,8 +2,9 @@
 
 namespace ckpt::kernels::CKPT_TARGET {
 
-// 12 sums of AVX2's 16 registers, or 24 of AVX-512's 32. The rest hold a row of b and an element of a.
-constexpr std::size_t kTileRows = kLanes == 16 ? 12 : 6;
+// 12 sums of AVX2's 16 registers, or 24 of the 32 that AVX-512 and NEON have. The rest hold a row of b and an element
+// of a.
+constexpr std::size_t kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr std::size_t kTileCols = 2 * kLanes;
 static_assert(kBlockRows % kTileRows == 0 && kWidestTile % kTileCols == 0 && kQueryTile % kTileCols == 0);
 

@@ -23,8 +23,9 @@ inline constexpr std::uint32_t kPairedTreeFeature = 1U << 1;
 inline constexpr std::uint32_t kTrainerArithmeticFeature = 1U << 2;
 inline constexpr std::uint32_t kAccelerateFeature = 1U << 3;
 inline constexpr std::uint32_t kRotaryScalingFeature = 1U << 4;
-inline constexpr std::uint32_t kKnownFeatures =
-    kPairedTreeFeature | kTrainerArithmeticFeature | kAccelerateFeature | kRotaryScalingFeature;
+inline constexpr std::uint32_t kTrainerPrecisionFeature = 1U << 5;
+inline constexpr std::uint32_t kKnownFeatures = kPairedTreeFeature | kTrainerArithmeticFeature | kAccelerateFeature |
+                                                kRotaryScalingFeature | kTrainerPrecisionFeature;
 inline constexpr std::uint64_t kPayloadAlignment = 4096;
 
 struct Header {

@@ -35,7 +35,8 @@ std::uint32_t features_of(const Manifest& manifest) {
   const Value& trainer = manifest.metadata["trainer"];
   const bool usual = trainer["padding"].is_null() && trainer["unfused"].is_null();
   const bool scaled = !manifest.metadata["model"]["rope_scaling"].is_null();
-  return (usual ? 0 : kTrainerArithmeticFeature) | (scaled ? kRotaryScalingFeature : 0);
+  return (usual ? 0 : kTrainerArithmeticFeature) | (scaled ? kRotaryScalingFeature : 0) |
+         (trainer["precision"].is_null() ? 0 : kTrainerPrecisionFeature);
 }
 
 }  // namespace

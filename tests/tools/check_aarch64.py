@@ -26,7 +26,13 @@ def test_the_conformance_corpus_passes():
 
 @pytest.mark.parametrize(
     "model",
-    [[], ["--norm", "batch"], ["--norm", "group", "--arch", "qwen2"], ["--arch", "qwen3", "--kv-heads", 1, "--untied"]],
+    [
+        [],
+        ["--norm", "batch"],
+        ["--norm", "group", "--arch", "qwen2"],
+        ["--arch", "qwen3", "--kv-heads", 1, "--untied"],
+        ["--precision", "bf16"],
+    ],
     ids=lambda flags: " ".join(map(str, flags)) or "gpt2",
 )
 def test_a_run_that_moves_to_arm_and_back_ends_in_the_bytes_of_one_that_stayed(tmp_path, text, model):

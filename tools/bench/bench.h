@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "format/base/result.h"
+#include "trainer/kernels/precision.h"
 
 namespace ckpt {
 
@@ -38,7 +39,7 @@ struct MatmulReport {
   Layer large{8192, 768, 3072}, small{1024, 128, 512};
 };
 // Fails, rather than time it, if a product is wrong.
-[[nodiscard]] Result<MatmulReport> bench_matmul(unsigned repeats);
+[[nodiscard]] Result<MatmulReport> bench_matmul(Precision precision, unsigned repeats);
 
 // Planning a sharded save on simulated ranks: 1,000 weights with both moments, 1 TB, each cut by rows among all ranks.
 // Each figure is the largest of any rank.

@@ -22,6 +22,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build"
 SECTIONS: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "steps": compute_rows.step_rows,
     "products": compute_rows.product_rows,
+    "bf16": compute_rows.bf16_rows,
     "ranks": rank_rows.rank_rows,
     "generate": generate_rows.generate_rows,
     "io": io_rows.io_rows,

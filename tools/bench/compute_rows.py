@@ -85,30 +85,50 @@ def step_rows(settings: Settings) -> Iterator[Row]:
 
 
 def product_rows(settings: Settings) -> Iterator[Row]:
-    yield from layer_rows(settings, small=False)
-    yield from layer_rows(settings, small=True)
+    yield from layer_rows(settings, "f32", small=False)
+    yield from layer_rows(settings, "f32", small=True)
 
 
-def layer_rows(settings: Settings, *, small: bool) -> Iterator[Row]:
+def bf16_rows(settings: Settings) -> Iterator[Row]:
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        print("compare.py: this CPU has no avx512_bf16, so the rows for bf16 are left out", file=sys.stderr)
+        return
+    yield from layer_rows(settings, "bf16", small=False)
+    yield from layer_rows(settings, "bf16", small=True)
+    flag = "--precision=bf16"
+    for training in TRAININGS:
+        own, peer = partial(our_step, settings, training), partial(their_step, settings, training, flag)
+        ours, in_f32, eager, compiled = alternate(settings, partial(own, [flag]), own, peer, partial(peer, "--compile"))
+        theirs = min(eager, compiled, key=lambda figures: figures["ms"])
+        yield Row(
+            f"a bf16 step of {training.title}, batch {training.batch} x {training.seq}",
+            f"{ours['ms']:,.0f} ms, {ours['mb']:,.0f} MB",
+            f"autocast, {'eager' if theirs is eager else 'compiled'}: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
+            f"{theirs['ms'] / ours['ms']:.2f}x the speed, and {in_f32['ms'] / ours['ms']:.2f}x that of our f32",
+        )
+
+
+def layer_rows(settings: Settings, precision: str, *, small: bool) -> Iterator[Row]:
     shape: dict[str, int] = {}
 
     def our_products() -> Figures:
-        report = run(settings, [settings.ckpt, "bench", "matmul", "--json"]).json()
+        report = run(settings, [settings.ckpt, "bench", "matmul", "--precision", precision, "--json"]).json()
         layer = report["small"] if small else report
         shape.update({name: layer[name] for name in ("rows", "inputs", "outputs")})
         return {"peak": report["peak_gflops"]} | {name: layer["products"][name]["gflops"] for name in PRODUCTS}
 
     def their_products(library: str) -> Figures:
         flags = [f"--{name}={size}" for name, size in shape.items()]
-        return dict(run(settings, [sys.executable, TORCH_SIDE, library, *flags]).json())
+        return dict(run(settings, [sys.executable, TORCH_SIDE, library, "--precision", precision, *flags]).json())
 
     ours, torch, onednn = alternate(
         settings, our_products, partial(their_products, "products"), partial(their_products, "onednn-products")
     )
+    sides = {"PyTorch": torch, "oneDNN": onednn} if precision == "f32" else {"PyTorch's oneDNN": torch}
     for name, title in PRODUCTS.items():
-        peers = {peer: found[name] for peer, found in (("PyTorch", torch), ("oneDNN", onednn)) if name in found}
+        peers = {peer: found[name] for peer, found in sides.items() if name in found}
         yield Row(
-            f"product {shape['rows']} x {shape['inputs']} x {shape['outputs']}: {title}",
+            f"{precision} product {shape['rows']} x {shape['inputs']} x {shape['outputs']}: {title}",
             f"{ours[name]:.0f} GFLOP/s ({ours[name] / ours['peak']:.0%} of peak)",
             ", ".join(f"{peer}: {gflops:.0f}" for peer, gflops in peers.items()),
             f"{ours[name] / max(peers.values()):.2f}x the faster",

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "format/file/arena.h"
+#include "format/layout/floats.h"
 #include "tools/bench/bench.h"
 #include "trainer/kernels/isa.h"
 #include "trainer/kernels/kernel_set.h"
@@ -40,24 +41,33 @@ Result<Arena> random_matrix(std::uint64_t rows, std::uint64_t cols, std::mt19937
 }
 
 // The best of many short bursts, since other work on the machine can only lower it.
-double peak_gflops() {
-  constexpr std::size_t kRounds = 4'000'000;
+double peak_gflops(Precision precision) {
+  constexpr std::size_t kRounds = 1'000'000;
   std::vector<double> operations(thread_count());
   double best = 0;
-  for (int burst = 0; burst < 20; ++burst) {
-    const double seconds = seconds_of([&] {
-      kernels::parallel_tasks(operations.size(), 1, [&](std::size_t task, float* sink) {
-        *sink = 0.5F;
-        operations[task] = kernels::active_kernels().multiply_add_burst(kRounds, sink);
+  kernels::with_team([&] {
+    for (int burst = 0; burst < 50; ++burst) {
+      const double seconds = seconds_of([&] {
+        kernels::parallel_tasks(operations.size(), 1, [&](std::size_t task, float* sink) {
+          *sink = 0.5F;
+          operations[task] = kernels::active_kernels().in(precision).multiply_add_burst(kRounds, sink);
+        });
       });
-    });
-    best = std::max(best, std::accumulate(operations.begin(), operations.end(), 0.0) / seconds / 1e9);
-  }
+      best = std::max(best, std::accumulate(operations.begin(), operations.end(), 0.0) / seconds / 1e9);
+    }
+  });
   return best;
 }
 
 // Samples the last output, which lies in a ragged tile if any does, and then random ones.
-double sampled_error(const kernels::Product& p, std::mt19937& generator) {
+double sampled_error(const kernels::Product& p, Precision precision, std::mt19937& generator) {
+  const auto factor = [=](float value) -> double {
+    if (precision == Precision::f32) return value;
+    std::array<std::byte, 2> narrow{};
+    from_f32(DType::bf16, {&value, 1}, narrow);
+    to_f32(DType::bf16, narrow, {&value, 1});
+    return value;
+  };
   double worst = 0;
   double largest = 0;
   for (int sample = 0; sample < 1000; ++sample) {
@@ -65,8 +75,8 @@ double sampled_error(const kernels::Product& p, std::mt19937& generator) {
     const std::size_t j = sample == 0 ? p.cols - 1 : generator() % p.cols;
     double sum = p.bias != nullptr ? p.bias[j] : 0;
     for (std::size_t k = 0; k < p.depth; ++k) {
-      const double a = p.a.data[i * p.a.outer_stride + k * p.a.depth_stride];
-      sum += a * static_cast<const float*>(p.b.values.data)[j * p.b.outer_stride + k * p.b.depth_stride];
+      const double a = factor(p.a.data[i * p.a.outer_stride + k * p.a.depth_stride]);
+      sum += a * factor(static_cast<const float*>(p.b.values.data)[j * p.b.outer_stride + k * p.b.depth_stride]);
     }
     const double difference = std::abs(sum - p.out[i * p.out_stride + j]);
     if (std::isnan(difference)) return difference;
@@ -76,12 +86,13 @@ double sampled_error(const kernels::Product& p, std::mt19937& generator) {
   return worst / largest;
 }
 
-Result<MatmulReport::Product> measure(const Form& form, unsigned repeats, std::mt19937& generator) {
+Result<MatmulReport::Product> measure(const Form& form, Precision precision, unsigned repeats,
+                                      std::mt19937& generator) {
   const kernels::Product& p = form.product;
   form.run();
   // Rounding errors add up like a random walk. One missing term would be about 1 / sqrt(depth) of an output.
   const double tolerance = 5e-7 * std::sqrt(static_cast<double>(p.depth));
-  const double error = sampled_error(p, generator);
+  const double error = sampled_error(p, precision, generator);
   if (!(error <= tolerance)) {
     return fail(Code::Diverged, "the {} product is off by {:.1e}, where rounding explains {:.1e}. Please report it.",
                 form.name, error, tolerance);
@@ -97,7 +108,7 @@ Result<MatmulReport::Product> measure(const Form& form, unsigned repeats, std::m
   return MatmulReport::Product{form.name, error, 1e-9 * static_cast<double>(series * operations) / median(seconds)};
 }
 
-Status measure_layer(MatmulReport::Layer& layer, unsigned repeats) {
+Status measure_layer(MatmulReport::Layer& layer, Precision precision, unsigned repeats) {
   const std::size_t rows = layer.rows, inputs = layer.inputs, outputs = layer.outputs;
   std::mt19937 generator;
   const Arena in_memory = CKPT_TRY(random_matrix(rows, inputs, generator));
@@ -110,7 +121,7 @@ Status measure_layer(MatmulReport::Layer& layer, unsigned repeats) {
   float* const out = out_memory.as<float>().data();
 
   // Each product overwrites the one matrix that it does not read.
-  const LinearShape shape{rows, inputs, outputs};
+  const LinearShape shape{rows, inputs, outputs, outputs, precision};
   const Form forms[] = {
       {"forward",
        [&] { linear_forward(shape, in, weight, out, {.bias = bias}); },
@@ -122,16 +133,18 @@ Status measure_layer(MatmulReport::Layer& layer, unsigned repeats) {
        [&] { linear_backward_weight(shape, out, in, weight); },
        {outputs, inputs, rows, {out, 1, outputs}, {in, 1, inputs}, weight, inputs}},
   };
-  for (const Form& form : forms) layer.products.push_back(CKPT_TRY(measure(form, repeats, generator)));
+  for (const Form& form : forms) layer.products.push_back(CKPT_TRY(measure(form, precision, repeats, generator)));
   return {};
 }
 
 }  // namespace
 
-Result<MatmulReport> bench_matmul(unsigned repeats) {
-  MatmulReport report{cpu_name(), peak_gflops()};
-  CKPT_TRY(measure_layer(report.large, repeats));
-  CKPT_TRY(measure_layer(report.small, repeats));
+Result<MatmulReport> bench_matmul(Precision precision, unsigned repeats) {
+  MatmulReport report{cpu_name(), peak_gflops(precision)};
+  for (MatmulReport::Layer* const layer : {&report.large, &report.small}) {
+    CKPT_TRY(measure_layer(*layer, precision, repeats));
+    report.peak_gflops = std::max(report.peak_gflops, peak_gflops(precision));
+  }
   return report;
 }
 

@@ -64,7 +64,9 @@ def train(sizes: argparse.Namespace) -> list[float]:
     loss_of: Callable[..., Any] = torch.compile(model) if sizes.compile else model
 
     def step() -> None:
-        loss_of(*torch.randint(sizes.vocab, (2, sizes.batch, sizes.seq))).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=sizes.precision == "bf16"):
+            loss = loss_of(*torch.randint(sizes.vocab, (2, sizes.batch, sizes.seq)))
+        loss.backward()
         adamw.step()
         adamw.zero_grad()
 
@@ -72,7 +74,7 @@ def train(sizes: argparse.Namespace) -> list[float]:
 
 
 def plain_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> Products:
-    """Through PyTorch's BLAS, into existing memory as ours are."""
+    """Through PyTorch's BLAS, or in bf16 its oneDNN, into existing memory as ours are."""
     out, d_x, d_weight = torch.empty_like(d_out), torch.empty_like(x), torch.empty_like(weight)
     return {
         "forward": lambda: torch.addmm(bias, x, weight.T, out=out),
@@ -82,9 +84,9 @@ def plain_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> Pr
 
 
 def onednn_products(x: Tensor, weight: Tensor, bias: Tensor, d_out: Tensor) -> Products:
-    """Through the system's oneDNN, or none if it has none."""
+    """In f32 through the system's oneDNN, or none if it has none."""
     path = ctypes.util.find_library("dnnl")
-    if path is None:
+    if path is None or x.dtype != torch.float32:
         return {}
     sgemm = ctypes.CDLL(path).dnnl_sgemm
     size = ctypes.c_int64
@@ -126,6 +128,7 @@ def main() -> None:
     training_sizes = "layers heads channels context vocab batch seq steps"
     for name, flags in (("train", training_sizes), ("products", matrix_sizes), ("onednn-products", matrix_sizes)):
         command = commands.add_parser(name)
+        command.add_argument("--precision", choices=["f32", "bf16"], default="f32")
         for flag in flags.split():
             command.add_argument(f"--{flag}", type=int, required=True)
     commands.choices["train"].add_argument("--compile", action="store_true")
@@ -135,7 +138,8 @@ def main() -> None:
         return
     shapes = (sizes.rows, sizes.inputs), (sizes.outputs, sizes.inputs), (sizes.outputs,), (sizes.rows, sizes.outputs)
     make = plain_products if sizes.command == "products" else onednn_products
-    print(json.dumps(gflops(make(*(torch.randn(shape) for shape in shapes)), sizes)))
+    dtype = torch.bfloat16 if sizes.precision == "bf16" else torch.float32
+    print(json.dumps(gflops(make(*(torch.randn(shape, dtype=dtype) for shape in shapes)), sizes)))
 
 
 if __name__ == "__main__":

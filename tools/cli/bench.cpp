@@ -22,13 +22,17 @@ class BenchCommand final : public Command {
     return {
         positionals("WHAT", words_, "matmul; io and a folder on the disk to measure; or plan and a number of ranks"),
         flag("--json", json_, "Print a line of JSON"),
-        option("--repeats", "N", repeats_, "Times to measure, for the median; 5 for matmul and 3 for io")};
+        option("--repeats", "N", repeats_, "Times to measure, for the median; 5 for matmul and 3 for io"),
+        option("--precision", "f32|bf16", precision_, "For matmul, as in `ckpt train`; by default f32")};
   }
 
   Result<int> run() override {
     const std::optional<std::uint64_t> repeats = parse_count(repeats_);
     if (!repeats_.empty() && !(repeats >= 1 && repeats <= 1000)) {
       return fail(Code::BadUsage, "--repeats needs a number from 1 to 1000, not \"{}\".", repeats_);
+    }
+    if (precision_ != "f32" && precision_ != "bf16") {
+      return fail(Code::BadUsage, "--precision needs one of f32, bf16, not \"{}\".", precision_);
     }
     if (words_.size() == 1 && words_[0] == "matmul") return matmul(repeats.value_or(5));
     if (words_.size() == 2 && words_[0] == "io") return io(repeats.value_or(3));
@@ -39,9 +43,13 @@ class BenchCommand final : public Command {
  private:
   [[nodiscard]] Result<int> matmul(std::uint64_t repeats) const {
     CKPT_TRY(select_isa_from_environment());
-    const MatmulReport report = CKPT_TRY(bench_matmul(repeats));
-    Json json{
-        {"cpu", report.cpu}, {"isa", isa_name()}, {"threads", thread_count()}, {"peak_gflops", report.peak_gflops}};
+    const MatmulReport report =
+        CKPT_TRY(bench_matmul(precision_ == "bf16" ? Precision::bf16 : Precision::f32, repeats));
+    Json json{{"cpu", report.cpu},
+              {"isa", isa_name()},
+              {"threads", thread_count()},
+              {"precision", precision_},
+              {"peak_gflops", report.peak_gflops}};
     Rows rows{{"rows x inputs x outputs", "product", "error", "GFLOP/s", "of peak"}};
     const auto describe_layer = [&](const MatmulReport::Layer& layer) {
       Json entry{{"rows", layer.rows}, {"inputs", layer.inputs}, {"outputs", layer.outputs}};
@@ -103,7 +111,7 @@ class BenchCommand final : public Command {
   }
 
   std::vector<std::string> words_;
-  std::string repeats_;
+  std::string repeats_, precision_ = "f32";
   bool json_ = false;
 };
 

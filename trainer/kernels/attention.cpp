@@ -30,13 +30,13 @@ std::size_t attention_statistics_floats(std::size_t seq) { return 2 * round_up(s
 
 void attention_forward(const Attention& op) {
   for_each_head(op.shape, op.shape.heads, [&](std::size_t sequence, std::size_t head, float* scratch) {
-    active_kernels().attention_forward(op, sequence, head, scratch);
+    active_kernels().in(op.precision).attention_forward(op, sequence, head, scratch);
   });
 }
 
 void attention_backward(const Attention& op, const float* d_out, float* d_qkv) {
   for_each_head(op.shape, op.shape.kv_heads, [&](std::size_t sequence, std::size_t kv_head, float* scratch) {
-    active_kernels().attention_backward(op, d_out, d_qkv, sequence, kv_head, scratch);
+    active_kernels().in(op.precision).attention_backward(op, d_out, d_qkv, sequence, kv_head, scratch);
   });
 }
 

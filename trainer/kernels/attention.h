@@ -4,6 +4,8 @@
 
 #include <cstddef>
 
+#include "trainer/kernels/precision.h"
+
 namespace ckpt {
 
 // A row of qkv holds a position's query heads, then its key heads, then its value heads.
@@ -23,6 +25,7 @@ struct Attention {
   const float* qkv;   // [batch, seq, qkv_width]
   float* out;         // [batch, seq, out_width]
   float* statistics;  // [batch, heads, attention_statistics_floats(seq)], for the backward pass
+  Precision precision = Precision::f32;
 };
 
 [[nodiscard]] std::size_t attention_statistics_floats(std::size_t seq);

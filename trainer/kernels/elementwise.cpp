@@ -27,6 +27,17 @@ void add_into(std::span<float> sums, const float* terms) {
                   [&](Range range) { active_kernels().add(sums.data(), terms, sums.data(), range); });
 }
 
+void narrow_to_bf16(std::span<const float> values, Bf16* out) {
+  parallel_ranges(values.size(), 2 * kGroup, 1,
+                  [&](Range range) { active_kernels().narrow(values.data(), range, out); });
+}
+
+void widen_from_bf16(const Bf16* values, std::span<float> out) {
+  parallel_ranges(out.size(), 2 * kGroup, 1, [&](Range range) {
+    active_kernels().widen({values, DType::bf16}, range, out.data() + range.begin);
+  });
+}
+
 void swiglu_forward(std::size_t rows, std::size_t width, const float* gate_up, float* hidden) {
   parallel_ranges(rows, 1, 4 * width, [&](Range range) {
     for (std::size_t row = range.begin; row < range.end; ++row) {

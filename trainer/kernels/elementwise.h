@@ -6,11 +6,16 @@
 #include <span>
 
 #include "trainer/kernels/rotary_scaling.h"
+#include "trainer/kernels/weights.h"
 
 namespace ckpt {
 
 // sums += terms
 void add_into(std::span<float> sums, const float* terms);
+
+// Rounds an even number of values as Precision::bf16 rounds a factor.
+void narrow_to_bf16(std::span<const float> values, Bf16* out);
+void widen_from_bf16(const Bf16* values, std::span<float> out);
 
 // hidden[rows, width] = silu(gate) * up, where a row of gate_up[rows, 2 width] holds the gate and then up.
 void swiglu_forward(std::size_t rows, std::size_t width, const float* gate_up, float* hidden);

@@ -10,11 +10,11 @@ namespace ckpt {
 namespace kernels {
 namespace {
 
-constexpr std::array<std::string_view, 3> kBestFirst{"avx512", "avx2", "baseline"};
+constexpr std::array<std::string_view, 4> kBestFirst{"avx512_bf16", "avx512", "avx2", "baseline"};
 
 const KernelSet* best_from(std::size_t rank) {
-  const std::array sets{avx512_kernels(), avx2_kernels() != nullptr ? avx2_kernels() : neon_kernels(),
-                        baseline_kernels()};
+  const std::array sets{avx512_bf16_kernels(), avx512_kernels(),
+                        avx2_kernels() != nullptr ? avx2_kernels() : neon_kernels(), baseline_kernels()};
   while (sets[rank] == nullptr) ++rank;
   return sets[rank];
 }
@@ -36,8 +36,10 @@ Status select_isa(std::string_view cap) {
   if (cap == "neon") cap = "avx2";
   const auto* const found = cap.empty() ? kBestFirst.begin() : std::find(kBestFirst.begin(), kBestFirst.end(), cap);
   if (found == kBestFirst.end()) {
-    return fail(Code::BadUsage,
-                "CKPT_ISA is '{}', which is no instruction set. Use avx512, avx2, neon or baseline, or unset it.", cap);
+    return fail(
+        Code::BadUsage,
+        "CKPT_ISA is '{}', which is no instruction set. Use avx512_bf16, avx512, avx2, neon or baseline, or unset it.",
+        cap);
   }
   kernels::use_kernels(*kernels::best_from(found - kBestFirst.begin()));
   return {};

@@ -8,6 +8,7 @@
 
 #include "trainer/kernels/attention.h"
 #include "trainer/kernels/parallel.h"
+#include "trainer/kernels/precision.h"
 #include "trainer/kernels/weights.h"
 
 namespace ckpt::kernels {
@@ -26,9 +27,6 @@ struct RightFactor {
   Weights values;
   std::size_t outer_stride, depth_stride;
 };
-
-enum class Bf16 : std::uint16_t {};
-enum class F16 : std::uint16_t {};
 
 // What becomes of a finished sum.
 enum class Finish : std::uint8_t {
@@ -55,7 +53,7 @@ struct Product {
 };
 
 // A panel of b stays in the L2 cache while a block of a passes by it a tile at a time. A chain goes on from block to
-// block, so these sizes affect only speed.
+// block, so these sizes affect only speed. A depth counts slots of 32 bits, which hold an f32 or a pair of bf16.
 inline constexpr std::size_t kBlockRows = 1056;
 inline constexpr std::size_t kPanelFloats = 48 * 1024;
 inline constexpr std::size_t kWidestPanel = 192;
@@ -73,7 +71,7 @@ inline constexpr std::size_t kKeyTile = 48;
 // One head's keys, values and their gradients; a query tile's scores; and its queries and gradients in both layouts.
 constexpr std::size_t attention_scratch_floats(const AttentionShape& shape) {
   const std::size_t width = round_up(shape.head_size, kWidestTile);
-  return 4 * shape.seq * width + kQueryTile * (shape.seq + 2 * kKeyTile + 6 * width + 1);
+  return 4 * (shape.seq + 1) * width + kQueryTile * (shape.seq + 3 * kKeyTile + 6 * width + 1);
 }
 
 // A norm of a matrix [rows, cols], forward or backward. Null stands for what it does in norm.h.
@@ -97,21 +95,32 @@ struct AdamWFactors {
   float gradient_scale, beta1, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, decay, step_size;
 };
 
+// The kernels that there are for each Precision.
+struct ProductKernels {
+  // At most kBlockRows rows.
+  void (*product)(const Product&, Range rows, Range cols, float* scratch);
+  void (*attention_forward)(const Attention&, std::size_t sequence, std::size_t head, float* scratch);
+  void (*attention_backward)(const Attention&, const float* d_out, float* d_qkv, std::size_t sequence,
+                             std::size_t kv_head, float* scratch);
+  // Does `rounds` times one tile's multiply-adds in registers alone, and returns the number of operations done.
+  double (*multiply_add_burst)(std::size_t rounds, float* sink);
+};
+
 struct KernelSet {
   std::string_view name;
   std::size_t tile_rows, tile_cols;
 
-  // At most kBlockRows rows.
-  void (*product)(const Product&, Range rows, Range cols, float* scratch);
+  ProductKernels f32, bf16;
+  [[nodiscard]] const ProductKernels& in(Precision precision) const { return precision == Precision::f32 ? f32 : bf16; }
+
   // For a product of one row whose factors both have a depth stride of 1. Sums in kGroup lanes.
   void (*row_product)(const Product&, Range cols);
   // out = from[range], as f32.
   void (*widen)(const Weights& from, Range range, float* out);
+  // out[range] = from[range], rounded as a factor is. The range's ends are even.
+  void (*narrow)(const float* from, Range range, Bf16* out);
   void (*column_sums)(const float* in, std::size_t rows, std::size_t stride, Range cols, float* sums);
 
-  void (*attention_forward)(const Attention&, std::size_t sequence, std::size_t head, float* scratch);
-  void (*attention_backward)(const Attention&, const float* d_out, float* d_qkv, std::size_t sequence,
-                             std::size_t kv_head, float* scratch);
   void (*attention_last)(const AttentionShape&, const float* qkv, float* out, std::size_t head, float* scratch);
 
   void (*row_norm_forward)(const NormPass&, Range rows);
@@ -131,11 +140,10 @@ struct KernelSet {
   float (*sum_of_squares)(const float* values, std::size_t count);
   void (*adamw)(const AdamWFactors&, float* weight, float* first_moment, float* second_moment, const float* gradient,
                 Range range);
-  // Does `rounds` times one tile's multiply-adds in registers alone, and returns the number of operations done.
-  double (*multiply_add_burst)(std::size_t rounds, float* sink);
 };
 
 // Null where this CPU or this build lacks the instruction set.
+const KernelSet* avx512_bf16_kernels();
 const KernelSet* avx512_kernels();
 const KernelSet* avx2_kernels();
 const KernelSet* neon_kernels();

@@ -46,13 +46,13 @@ Grid choose_grid(const Product& p, const KernelSet& set) {
   return best;
 }
 
-void multiply(const Product& p) {
+void multiply(Precision precision, const Product& p) {
   const KernelSet& set = active_kernels();
   const Grid grid = choose_grid(p, set);
   parallel_tasks(grid.row_parts * grid.col_parts, kProductScratchFloats, [&](std::size_t task, float* scratch) {
     const Range rows = split(p.rows, set.tile_rows, grid.row_parts, task / grid.col_parts);
     const Range cols = split(p.cols, set.tile_cols, grid.col_parts, task % grid.col_parts);
-    set.product(p, rows, cols, scratch);
+    set.in(precision).product(p, rows, cols, scratch);
   });
 }
 
@@ -76,7 +76,7 @@ Product forward_product(const LinearShape& shape, const float* in, const Weights
 
 void linear_forward(const LinearShape& shape, const float* in, const Weights& weight, float* out,
                     const LinearExtras& extras) {
-  multiply(forward_product(shape, in, weight, out, extras));
+  multiply(shape.precision, forward_product(shape, in, weight, out, extras));
 }
 
 void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in, const Weights& weight, float* out,
@@ -87,28 +87,28 @@ void linear_forward_row(std::size_t inputs, std::size_t outputs, const float* in
 
 void linear_backward_input(const LinearShape& shape, const float* d_out, const float* weight, float* d_in,
                            const InputGradientExtras& extras) {
-  multiply({.rows = shape.rows,
-            .cols = shape.inputs,
-            .depth = shape.outputs,
-            .a = {d_out, shape.out_stride, 1},
-            .b = {weight, 1, shape.inputs},
-            .out = d_in,
-            .out_stride = shape.inputs,
-            .finish = extras.slope != nullptr ? Finish::Multiply : Finish::Keep,
-            .other = extras.slope,
-            .continues = extras.continues});
+  multiply(shape.precision, {.rows = shape.rows,
+                             .cols = shape.inputs,
+                             .depth = shape.outputs,
+                             .a = {d_out, shape.out_stride, 1},
+                             .b = {weight, 1, shape.inputs},
+                             .out = d_in,
+                             .out_stride = shape.inputs,
+                             .finish = extras.slope != nullptr ? Finish::Multiply : Finish::Keep,
+                             .other = extras.slope,
+                             .continues = extras.continues});
 }
 
 void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,
                             float* d_bias) {
-  multiply({.rows = shape.outputs,
-            .cols = shape.inputs,
-            .depth = shape.rows,
-            .a = {d_out, 1, shape.out_stride},
-            .b = {in, 1, shape.inputs},
-            .out = d_weight,
-            .out_stride = shape.inputs,
-            .row_sums = d_bias});
+  multiply(shape.precision, {.rows = shape.outputs,
+                             .cols = shape.inputs,
+                             .depth = shape.rows,
+                             .a = {d_out, 1, shape.out_stride},
+                             .b = {in, 1, shape.inputs},
+                             .out = d_weight,
+                             .out_stride = shape.inputs,
+                             .row_sums = d_bias});
 }
 
 void linear_backward_bias(const LinearShape& shape, const float* d_out, float* d_bias) {

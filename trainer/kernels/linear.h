@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "trainer/kernels/precision.h"
 #include "trainer/kernels/weights.h"
 
 namespace ckpt {
@@ -11,6 +12,7 @@ namespace ckpt {
 struct LinearShape {
   std::size_t rows, inputs, outputs;
   std::size_t out_stride = outputs;  // floats from one row of `out` to the next
+  Precision precision = Precision::f32;
 };
 
 // What happens to a sum before it leaves the cache. GELU and a residual exclude each other.
@@ -42,7 +44,7 @@ void linear_backward_input(const LinearShape& shape, const float* d_out, const f
 void linear_backward_weight(const LinearShape& shape, const float* d_out, const float* in, float* d_weight,
                             float* d_bias = nullptr);
 
-// d_bias[outputs] = the sum of d_out's rows, in order.
+// d_bias[outputs] = the sum of d_out's rows, in order, and not rounded in either precision.
 void linear_backward_bias(const LinearShape& shape, const float* d_out, float* d_bias);
 
 }  // namespace ckpt

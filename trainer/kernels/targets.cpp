@@ -25,6 +25,9 @@ HWY_BEFORE_NAMESPACE();
 #include "trainer/kernels/vector/highway-inl.h"
 // The kernels come after the operations that they are written in.
 #include "trainer/kernels/vector/kernels-inl.h"
+#if HWY_TARGET == HWY_AVX3
+#include "trainer/kernels/vector/avx512_bf16-inl.h"
+#endif
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
@@ -37,6 +40,13 @@ const KernelSet* if_supported(std::int64_t target, const KernelSet* set) {
 
 }  // namespace
 
+const KernelSet* avx512_bf16_kernels() {
+#if HWY_TARGETS & HWY_AVX3
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512bf16")) return if_supported(HWY_AVX3, &N_AVX3::kBf16Kernels);
+#endif
+  return nullptr;
+}
 const KernelSet* avx512_kernels() { return if_supported(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels)); }
 const KernelSet* avx2_kernels() { return if_supported(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels)); }
 #ifdef HWY_NEON_WITHOUT_AES

@@ -5,6 +5,9 @@
 
 namespace ckpt {
 
+enum class Bf16 : std::uint16_t {};
+enum class F16 : std::uint16_t {};
+
 struct Weights {
   const void* data = nullptr;
   DType dtype = DType::f32;

@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "trainer/kernels/elementwise.h"
+#include "trainer/kernels/precision.h"
 #include "trainer/model/carver.h"
 #include "trainer/model/config.h"
 
@@ -20,6 +22,7 @@ struct Passes {
   std::uint64_t batch, seq;
   Purpose purpose = Purpose::train;
   std::optional<std::uint64_t> padding;  // the row of the token table that a lookup gives no gradient
+  Precision precision = Precision::f32;
 };
 
 struct NormActivations {
@@ -38,6 +41,14 @@ struct BlockActivations {
   NormActivations ln_2;
   float* hidden;  // [rows, hidden], after GELU or SwiGLU
   float* inner;   // GELU's derivative, [rows, hidden]; or SwiGLU's input, [rows, 2 hidden]
+
+  // All but the residual stream and the statistics lies in one stretch of floats from ln_1.out on. In bf16 the blocks
+  // share that, and each keeps a rounded copy for the backward pass.
+  std::size_t floats;
+  Bf16* rounded;
+
+  void keep_rounded() const { narrow_to_bf16({ln_1.out, floats}, rounded); }
+  void restore_rounded() const { widen_from_bf16(rounded, {ln_1.out, floats}); }
 };
 
 struct Activations {

@@ -10,7 +10,7 @@ void Transformer::backward(Tokens inputs) {
   const Activations& a = activations_;
   const std::size_t top = config_.layers;
   const Parameter& head = parameters_.head.parts.front().weight;
-  const LinearShape shape{rows(), config_.channels, config_.vocab, logit_stride()};
+  const LinearShape shape{rows(), config_.channels, config_.vocab, logit_stride(), passes_.precision};
   if (head.gradient != nullptr) linear_backward_weight(shape, a.logits, a.ln_f.out, head.gradient);
   if (!learns_before(top, kQkv)) return;
   linear_backward_input(shape, a.logits, head.values, a.d_narrow);
@@ -31,6 +31,7 @@ void Transformer::backward_block(std::size_t layer) {
   const bool llama = config_.is_llama_like();
   const auto if_needed = [&](Step step, float* d_in) { return learns_before(layer, step) ? d_in : nullptr; };
 
+  if (a.rounded != nullptr) a.restore_rounded();
   backward_linear(p.mlp_out, a.hidden, d.d_stream, if_needed(kMlpOut, llama ? d.d_hidden : d.d_wide),
                   llama ? nullptr : a.inner);
   if (!learns_before(layer, kMlpOut)) return;
@@ -80,7 +81,7 @@ void Transformer::backward_norm(const NormParameters& parameters, const NormActi
 void Transformer::backward_linear(const Linear& layer, const float* in, const float* d_out, float* d_in,
                                   const float* in_slope) const {
   for (const Linear::Part& part : layer.parts) {
-    const LinearShape shape{rows(), layer.inputs, part.outputs, layer.outputs};
+    const LinearShape shape{rows(), layer.inputs, part.outputs, layer.outputs, layer.precision};
     const float* const d_part = d_out + part.first;
     if (part.weight.gradient != nullptr) {
       linear_backward_weight(shape, d_part, in, part.weight.gradient, part.bias.gradient);

@@ -32,6 +32,7 @@ struct Linear {
   };
   std::size_t inputs = 0, outputs = 0;
   std::vector<Part> parts;
+  Precision precision = Precision::f32;
 
   [[nodiscard]] bool learns() const;
   // Only a layer of one part may have extras. `in_lanes` is for one row, as linear_forward_row sums it.
@@ -51,6 +52,8 @@ struct Parameters {
   std::vector<BlockParameters> blocks;
   NormParameters ln_f;
   Linear head;
+
+  void set_precision(Precision precision);
 };
 
 // Whether a model without a backward pass takes this tensor as bf16 or f16 too.

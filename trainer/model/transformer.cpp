@@ -63,6 +63,7 @@ Result<Transformer> Transformer::create(const ModelConfig& config, const State& 
       allocate_for([&](Carver& carver) { model.gradients_ = carve_gradients(state.plan(), passes.purpose, carver); }));
   const std::size_t gradients = passes.purpose == Purpose::evaluate ? 0 : model.gradients_.size();
   model.parameters_ = CKPT_TRY(find_parameters(config, state, std::span(model.gradients_).first(gradients)));
+  model.parameters_.set_precision(passes.precision);
   model.first_learner_ = model.find_first_learner();
   const std::uint64_t frozen_layers = count_frozen_layers(config, state.plan());
   model.activation_memory_ = CKPT_TRY(allocate_for(
@@ -127,7 +128,8 @@ Attention Transformer::attention(const BlockActivations& activations) const {
   return {{passes_.batch, passes_.seq, config_.heads, config_.head_size, config_.kv_heads},
           activations.qkv,
           activations.attended,
-          activations.attention_statistics};
+          activations.attention_statistics,
+          passes_.precision};
 }
 
 HeadNorm Transformer::head_norm(const BlockParameters& parameters, const BlockActivations& activations) const {
@@ -166,7 +168,7 @@ void Transformer::forward(Tokens inputs, Mode mode) {
                     activations_.blocks.front().ln_1.in);
   for (std::size_t layer = 0; layer < config_.layers; ++layer) forward_block(layer, mode);
   forward_norm(parameters_.ln_f, activations_.ln_f, mode);
-  linear_forward({rows(), config_.channels, config_.vocab, logit_stride()}, activations_.ln_f.out,
+  linear_forward({rows(), config_.channels, config_.vocab, logit_stride(), passes_.precision}, activations_.ln_f.out,
                  parameters_.head.parts.front().weight.stored, activations_.logits);
 }
 
@@ -190,6 +192,10 @@ void Transformer::forward_block(std::size_t layer, Mode mode) {
     float* const slope = mode == Mode::evaluating ? nullptr : a.inner;
     p.mlp_in.forward(rows(), a.ln_2.out, a.hidden, {.gelu = true, .gelu_slope = slope});
   }
+  const bool is_last_chance =
+      passes_.purpose == Purpose::train || mode == Mode::recomputing || layer + 1 == config_.layers;
+  if (a.rounded != nullptr && mode != Mode::evaluating && is_last_chance && learns_before(layer + 1, kNorm1))
+    a.keep_rounded();
   if (mode == Mode::recomputing) return;
   float* const out = layer + 1 < config_.layers ? activations_.blocks[layer + 1].ln_1.in : activations_.ln_f.in;
   p.mlp_out.forward(rows(), a.hidden, out, {.residual = a.ln_2.in});

@@ -16,7 +16,8 @@ namespace ckpt {
 namespace {
 
 Passes passes_of(const TrainFlags& flags, const Arithmetic& arithmetic = {}) {
-  return {flags.batch, flags.seq, flags.recompute ? Purpose::recompute : Purpose::train, arithmetic.padding};
+  return {flags.batch, flags.seq, flags.recompute ? Purpose::recompute : Purpose::train, arithmetic.padding,
+          flags.precision == "bf16" ? Precision::bf16 : Precision::f32};
 }
 
 // A sample starts from an end of text.

@@ -44,6 +44,7 @@ Manifest trainer_manifest(const Plan& plan, const ModelConfig& config, const Tra
   Value::Map trainer{{"recipe", recipe}, {"loader", loader}, {"sampler", progress.sampler}};
   if (progress.arithmetic.padding) trainer.push_back({"padding", *progress.arithmetic.padding});
   if (progress.arithmetic.unfused) trainer.push_back({"unfused", true});
+  if (flags.precision != "f32") trainer.push_back({"precision", flags.precision});
   manifest.metadata = Value::Map{{"model", config_value(config)}, {"trainer", trainer}};
   return manifest;
 }
@@ -121,6 +122,9 @@ FlagValues stored_flags(const Manifest& manifest) {
   const Value& loader = manifest.metadata["trainer"]["loader"];
   for (const char* name : {"batch", "seq"}) {
     if (!loader[name].is_null()) values[name] = loader[name];
+  }
+  if (const Value& precision = manifest.metadata["trainer"]["precision"]; !loader["data"].is_null()) {
+    values["precision"] = precision.is_null() ? Value("f32") : precision;
   }
   if (!loader["skipped"].is_null()) values["skip-batches"] = loader["skipped"];
   if (const bool* shuffle = loader["shuffle"].as<bool>()) values["no-shuffle"] = !*shuffle;

@@ -56,6 +56,7 @@ const auto kFlags = std::to_array<Flag>({
     {"beta1", &F::beta1, OnChange::guarded, "X", "Updates", "AdamW's decay of the first moment", 0, 1},
     {"beta2", &F::beta2, OnChange::guarded, "X", "Updates", "AdamW's decay of the second moment", 0, 1},
     {"eps", &F::eps, OnChange::guarded, "X", "Updates", "AdamW's epsilon"},
+    {"precision", &F::precision, OnChange::guarded, "f32|bf16", "Updates", "Of the matrix products; bf16 is faster on a CPU with avx512_bf16. Weights and moments stay f32"},
     {"val-every", &F::val_every, OnChange::recorded, "N", "Along the way", "Updates between validations; 0 is never"},
     {"val-batches", &F::val_batches, OnChange::recorded, "N", "Along the way", "Batches in a validation", 1},
     {"sample-every", &F::sample_every, OnChange::recorded, "N", "Along the way", "Updates between samples; 0, the default, is never"},

@@ -29,7 +29,7 @@ struct TrainFlags {
   std::vector<std::string> freeze;
   std::uint64_t batch = 16, seq = 0, accumulate = 1, skip_batches = 0;
   double lr = 3e-4, weight_decay = 0, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, clip = 0, min_lr = 0;
-  std::string schedule = "constant";
+  std::string schedule = "constant", precision = "f32";
   std::uint64_t warmup = 0, horizon = 0;
   bool no_shuffle = false;
   std::uint64_t steps = 1000, val_every = 100, val_batches = 10, sample_every = 0, sample_tokens = 64;

@@ -70,6 +70,24 @@ Vec low_bits_as_exponent(const Vec& value) {
   return by_lane([](float x) { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) << 23); }, value);
 }
 
+Vec first_of_pair(const Vec& pairs) {
+  return by_lane([](float x) { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) << 16); }, pairs);
+}
+Vec second_of_pair(const Vec& pairs) {
+  return by_lane([](float x) { return std::bit_cast<float>(std::bit_cast<std::uint32_t>(x) & 0xffff0000); }, pairs);
+}
+Vec round_into_pair(const Vec& first, const Vec& second) {
+  const auto bits = [](float x) { return std::bit_cast<std::uint32_t>(testing::rounded_to_bf16(x)); };
+  return by_lane([=](float x, float y) { return std::bit_cast<float>(bits(x) >> 16 | bits(y)); }, first, second);
+}
+Vec every_other(std::size_t first, const Vec& low, const Vec& high) {
+  Vec result;
+  for (std::size_t i = first; i < 2 * kLanes; i += 2) result.lane[i / 2] = (i < kLanes ? low : high).lane[i % kLanes];
+  return result;
+}
+Vec even_lanes(const Vec& low, const Vec& high) { return every_other(0, low, high); }
+Vec odd_lanes(const Vec& low, const Vec& high) { return every_other(1, low, high); }
+
 constexpr std::size_t kTransposedRows = 4;
 
 void transpose_block(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {

@@ -15,8 +15,10 @@ namespace {
 TEST_CASE("a cap lowers the instruction set, and an unknown one is refused") {
   const Machine restore(kernels::active_kernels(), 0);
   const std::string best(isa_name());
+  REQUIRE(select_isa("avx512"));
+  CHECK(isa_name() == (best == "avx512_bf16" ? "avx512" : best));
   REQUIRE(select_isa("avx2"));
-  CHECK(isa_name() == (best == "avx512" ? "avx2" : best));
+  CHECK(isa_name() == (best.starts_with("avx512") ? "avx2" : best));
   REQUIRE(select_isa("baseline"));
   CHECK(isa_name() == "baseline");
 

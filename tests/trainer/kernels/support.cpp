@@ -2,12 +2,14 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <random>
 #include <string>
 
+#include "format/layout/floats.h"
 #include "trainer/kernels/isa.h"
 
 namespace ckpt::testing {
@@ -42,6 +44,21 @@ bool same_bytes(std::span<const float> a, std::span<const float> b) {
   return std::equal(bytes_a.begin(), bytes_a.end(), bytes_b.begin(), bytes_b.end());
 }
 
+float rounded_to_bf16(float value) {
+  if (std::fpclassify(value) == FP_SUBNORMAL) return std::copysign(0.0F, value);
+  std::array<std::byte, 2> narrow{};
+  from_f32(DType::bf16, {&value, 1}, narrow);
+  to_f32(DType::bf16, narrow, {&value, 1});
+  return value;
+}
+
+std::vector<const kernels::KernelSet*> instruction_sets() {
+  using namespace kernels;
+  std::vector sets{avx512_bf16_kernels(), avx512_kernels(), avx2_kernels(), neon_kernels(), baseline_kernels()};
+  std::erase(sets, nullptr);
+  return sets;
+}
+
 Machine::Machine(const kernels::KernelSet& set, int threads) : before_(kernels::active_kernels()) {
   kernels::use_kernels(set);
   set_threads(threads);
@@ -68,9 +85,7 @@ bool agree(const Computation& compute, const kernels::KernelSet& a, const kernel
 }
 
 void check_kernel(const Computation& compute, const std::vector<Doubles>& expected, double tolerance) {
-  for (const auto* set :
-       {kernels::avx512_kernels(), kernels::avx2_kernels(), kernels::neon_kernels(), kernels::baseline_kernels()}) {
-    if (set == nullptr) continue;
+  for (const auto* set : instruction_sets()) {
     const std::string isa(set->name);
     CAPTURE(isa);
     const std::vector<Floats> outputs = outputs_on(compute, *set, 1);

@@ -22,7 +22,12 @@ Doubles widen(std::span<const float> values);
 double relative_error(std::span<const float> actual, std::span<const double> expected);
 bool same_bytes(std::span<const float> a, std::span<const float> b);
 
+// As Precision::bf16 rounds a factor.
+float rounded_to_bf16(float value);
+
 const kernels::KernelSet& sixteen_plain_lanes();
+// Those that this CPU has.
+std::vector<const kernels::KernelSet*> instruction_sets();
 
 // Uses these kernels and threads until it is destroyed.
 class Machine {

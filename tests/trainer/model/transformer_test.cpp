@@ -57,8 +57,8 @@ struct Batch {
     }
   }
   [[nodiscard]] Transformer model(const State& state, const ModelConfig& config = kOdd,
-                                  Purpose purpose = Purpose::train) const {
-    return Transformer::create(config, state, {inputs.size() / seq, seq, purpose}).value();
+                                  Purpose purpose = Purpose::train, Precision precision = Precision::f32) const {
+    return Transformer::create(config, state, {inputs.size() / seq, seq, purpose, {}, precision}).value();
   }
 
   std::size_t seq;
@@ -162,15 +162,16 @@ TEST_CASE("every kind of model decodes, in runs of any length, to the logits of 
   }
 }
 
-// Everything that two updates from a seed produce, for each kind of model.
+// Everything that two updates from a seed produce, for each kind of model and in both precisions.
 std::vector<Floats> train_briefly_for(Purpose purpose) {
   const Batch batch(3, 37);
   std::vector<Floats> outputs;
   const auto keep = [&](std::span<const float> values) { outputs.emplace_back(values.begin(), values.end()); };
-  for (const ModelConfig& config : kVariants) {
+  for (std::size_t variant = 0; variant < 2 * kVariants.size(); ++variant) {
+    const ModelConfig& config = kVariants.at(variant / 2);
     const State state = State::create(model_plan(config)).value();
     initialise_model(config, 5, state);
-    Transformer model = batch.model(state, config, purpose);
+    Transformer model = batch.model(state, config, purpose, variant % 2 == 0 ? Precision::f32 : Precision::bf16);
     for (std::uint64_t step = 1; step <= 2; ++step) {
       outputs.push_back({model.loss_and_gradients(batch.inputs, batch.targets)});
       for (std::size_t i = 0; i < state.plan().size(); ++i) {
@@ -210,10 +211,35 @@ TEST_CASE("training gives the same bytes on AVX2 and on AVX-512" * doctest::skip
   CHECK(agree(train_briefly, *kernels::avx2_kernels(), *kernels::avx512_kernels(), 3));
 }
 
-void check_frozen(const ModelConfig& config, Purpose purpose) {
+TEST_CASE("in bf16 the loss and every gradient are near those of f32, and the activations take less memory") {
+  const Batch batch(3, 37);
+  for (const ModelConfig& config : kVariants) {
+    const State state = State::create(model_plan(config)).value();
+    initialise_model(config, 5, state);
+    Transformer exact = batch.model(state, config);
+    Transformer rounded = batch.model(state, config, Purpose::train, Precision::bf16);
+    const float loss = rounded.loss_and_gradients(batch.inputs, batch.targets);
+    const float error = std::abs(loss - exact.loss_and_gradients(batch.inputs, batch.targets));
+    CHECK((error > 0 && error < 1e-3));
+    if (config.norm != NormKind::batch) CHECK(rounded.loss(batch.inputs, batch.targets) == loss);
+    for (std::size_t i = 0; i < state.plan().size(); ++i) {
+      CAPTURE(state.plan()[i].name);
+      // Batch norm takes out whatever is added to all rows alike, so there a bias's gradient is only noise.
+      if (config.norm == NormKind::batch && state.plan()[i].name.ends_with("bias")) continue;
+      CHECK(relative_error(rounded.gradient(i), widen(exact.gradient(i))) < 0.03);
+    }
+  }
+  constexpr ModelConfig kDeep{.layers = 48, .heads = 3, .channels = 48, .context = 1024, .vocab = 67};
+  const auto bytes = [&](Precision precision) {
+    return Transformer::working_bytes(kDeep, model_plan(kDeep), {.batch = 16, .seq = 1024, .precision = precision});
+  };
+  CHECK(bytes(Precision::bf16) < bytes(Precision::f32) * 6 / 10);
+}
+
+void check_frozen(const ModelConfig& config, Purpose purpose, Precision precision) {
   const Batch batch(3, 7);
   const State whole = random_state(model_plan(config));
-  Transformer expected = batch.model(whole, config);
+  Transformer expected = batch.model(whole, config, Purpose::train, precision);
   const float loss = expected.loss_and_gradients(batch.inputs, batch.targets);
 
   // Each weight in turn is the only one that learns.
@@ -225,7 +251,7 @@ void check_frozen(const ModelConfig& config, Purpose purpose) {
     }
     std::reverse(plan.begin(), plan.end());
     const State state = random_state(plan);
-    Transformer model = batch.model(state, config, purpose);
+    Transformer model = batch.model(state, config, purpose, precision);
     std::ignore = model.loss_and_gradients(batch.targets, batch.inputs);
     CHECK(model.loss_and_gradients(batch.inputs, batch.targets) == loss);
     for (std::size_t i = 0; i < plan.size(); ++i) {
@@ -237,7 +263,9 @@ void check_frozen(const ModelConfig& config, Purpose purpose) {
 
 TEST_CASE("frozen storages get no gradient, and the others get the same bytes, in any order of the plan") {
   for (const ModelConfig& config : kVariants) {
-    for (const Purpose purpose : {Purpose::train, Purpose::recompute}) check_frozen(config, purpose);
+    for (const Purpose purpose : {Purpose::train, Purpose::recompute}) {
+      for (const Precision precision : {Precision::f32, Precision::bf16}) check_frozen(config, purpose, precision);
+    }
   }
 }
 

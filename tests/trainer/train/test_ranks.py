@@ -60,6 +60,13 @@ def test_a_run_that_changes_its_ranks_ends_in_the_file_of_one_process(flags, alo
     assert_same_end(tmp_path, alone)
 
 
+def test_a_bf16_run_that_changes_its_ranks_does_so_too(flags, tmp_path):
+    train(tmp_path / "alone", *flags, "--precision", "bf16", "--steps", 4)
+    mpi(3, tmp_path / "run", *flags, "--precision", "bf16", "--steps", 2)
+    mpi(2, tmp_path / "run", "--steps", 4)
+    assert_same_end(tmp_path / "run", tmp_path / "alone")
+
+
 def test_weights_of_several_pieces_are_shared_out_and_each_rank_moves_only_its_own(text, tmp_path):
     flags = ["--arch", "llama", "--layers", 1, "--heads", 2, "--channels", 64, "--vocab", 30_000, "--untied"]
     flags += ["--batch", 1, "--seq", 8, "--accumulate", 3, "--train", text, "--save-every", 0]

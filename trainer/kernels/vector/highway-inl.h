@@ -1,4 +1,4 @@
-// Every vector operation that the kernels use. All but transpose_block work lane by lane, and each is exactly rounded,
+// Every vector operation that the kernels use. All but the last three work lane by lane, and each is exactly rounded,
 // so a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16 lanes. Like
 // every file in this folder it is included once for each instruction set, and so has no guard.
 
@@ -48,6 +48,37 @@ HWY_INLINE Vec decaying_mul_add(Vec a, Vec b, Vec c) {
 HWY_INLINE Vec low_bits_as_exponent(Vec value) {
   return hn::BitCast(Tag(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), value)));
 }
+
+// A lane as a pair of bf16, the first in its lower half.
+using Bits = hn::RebindToUnsigned<Tag>;
+
+HWY_INLINE Vec first_of_pair(Vec pairs) { return hn::BitCast(Tag(), hn::ShiftLeft<16>(hn::BitCast(Bits(), pairs))); }
+HWY_INLINE Vec second_of_pair(Vec pairs) { return hn::And(pairs, hn::BitCast(Tag(), hn::Set(Bits(), 0xffff0000))); }
+
+// Rounds as vcvtneps2bf16 does: to nearest even, a denormal to zero, and NaN to a quiet one. The result is the upper
+// half.
+HWY_INLINE hn::Vec<Bits> rounded_bits(Vec value) {
+  const Bits d;
+  const auto bits = hn::BitCast(d, value);
+  const auto nearest = bits + hn::Set(d, 0x7fff) + hn::And(hn::ShiftRight<16>(bits), hn::Set(d, 1));
+  const auto is_tiny = hn::Eq(hn::And(bits, hn::Set(d, 0x7f800000)), hn::Zero(d));
+  const auto number = hn::IfThenElse(is_tiny, hn::And(bits, hn::Set(d, 0x80000000)), nearest);
+  return hn::IfThenElse(hn::RebindMask(d, hn::Eq(value, value)), number, hn::Or(bits, hn::Set(d, 0x400000)));
+}
+
+HWY_INLINE Vec round_into_pair(Vec first, Vec second) {
+  const Vec upper = second_of_pair(hn::BitCast(Tag(), rounded_bits(second)));
+  return hn::Or(upper, hn::BitCast(Tag(), hn::ShiftRight<16>(rounded_bits(first))));
+}
+
+// Every other lane of two vectors that lie in a row, from lane 0 or from lane 1.
+#if HWY_TARGET == HWY_SCALAR
+HWY_INLINE Vec even_lanes(Vec low, Vec /*high*/) { return low; }
+HWY_INLINE Vec odd_lanes(Vec /*low*/, Vec high) { return high; }
+#else
+HWY_INLINE Vec even_lanes(Vec low, Vec high) { return hn::ConcatEven(Tag(), high, low); }
+HWY_INLINE Vec odd_lanes(Vec low, Vec high) { return hn::ConcatOdd(Tag(), high, low); }
+#endif
 
 // to[4, kTransposedRows] = from[kTransposedRows, 4]^T. With AVX2, rows i and i + 4 are loaded into the halves of one
 // vector, and the same eight shuffles turn both.

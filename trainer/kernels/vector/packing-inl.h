@@ -16,85 +16,90 @@ struct Block {
 // cache. That has eight ways: enough for six rows and the panel, but not for twelve.
 constexpr bool kAnyStrideFits = kTileRows <= 6;
 
+template <class Math>
+bool is_read_in_place(const Factor& a) {
+  return Math::kTerms == 1 && a.outer_stride != 1 && (kAnyStrideFits || a.outer_stride <= 2 * kPackedDepth);
+}
+
 // For an a whose rows run along the depth.
-inline Block block_of(const Factor& a, Range rows, Range depth, float* packed) {
+template <class Math>
+Block block_of(const Factor& a, Range rows, Range depth, float* packed) {
   const float* from = a.data + rows.begin * a.outer_stride + depth.begin;
-  if (kAnyStrideFits || a.outer_stride <= 2 * kPackedDepth)
-    return {{from, a.outer_stride, 1}, kTileRows * a.outer_stride};
+  if (is_read_in_place<Math>(a)) return {{from, a.outer_stride, 1}, kTileRows * a.outer_stride};
   constexpr std::size_t kStride = kPackedDepth + kGroup;
   constexpr std::size_t kAhead = 4;
   for (std::size_t row = 0; row < rows.size(); ++row, from += a.outer_stride) {
     if (row + kAhead < rows.size()) prefetch_run(from + kAhead * a.outer_stride, depth.size());
-    copy_rows(from, 0, 1, depth.size(), packed + row * kStride, 0);
+    slots_along<Math>(from, 0, 1, depth.size(), packed + row * kStride, 0);
   }
   return {{packed, kStride, 1}, kTileRows * kStride};
 }
 
 constexpr std::size_t kTransposedTileStride = kTileRows * kPackedDepth + kGroup;
 
-// Deals from[kSteps, rows] out to the tiles, and adds its columns to `row_sums` if there are any.
-template <std::size_t kSteps>
-inline void deal_to_tiles(const float* from, std::size_t stride, std::size_t rows, float* to, float* row_sums) {
-  // Whole vectors are copied, and the next step of the depth overwrites what is too much.
-  constexpr std::size_t kCopied = round_up(kTileRows, kLanes);
-  std::size_t row = 0;
-  for (; row + kCopied <= rows; row += kTileRows, to += kTransposedTileStride) {
+// Deals from[kDepth, rows] out to the tiles, and adds its columns to `row_sums` if there are any.
+template <class Math, std::size_t kDepth>
+void deal_to_tiles(const float* from, std::size_t stride, std::size_t rows, float* to, float* row_sums) {
+  const auto deal = [=](const float* source, float* target, auto lanes) {
 #pragma GCC unroll 4
-    for (std::size_t k = 0; k < kSteps; ++k) {
-      for (std::size_t i = 0; i < kCopied; i += kLanes)
-        store(load(from + k * stride + row + i), to + k * kTileRows + i);
+    for (std::size_t k = 0; k < kDepth; k += Math::kTerms, target += kTileRows) {
+      store(slots_down<Math>(source + k * stride, stride, kDepth - k, lanes), target);
     }
-  }
-  for (; row < rows; row += kTileRows, to += kTransposedTileStride) {
-    for (std::size_t i = 0; i < std::min(kTileRows, rows - row); ++i) {
-#pragma GCC unroll 4
-      for (std::size_t k = 0; k < kSteps; ++k) to[k * kTileRows + i] = from[k * stride + row + i];
+  };
+  // Whole vectors are stored, and what is too much is overwritten: by the next step, or the vector below.
+  for (std::size_t row = 0; row < rows; row += kTileRows, to += kTransposedTileStride) {
+    for (std::size_t i = round_up(kTileRows, kLanes); i != 0;) {
+      i -= kLanes;
+      if (row + i + kLanes <= rows) {
+        deal(from + row + i, to + i, AllLanes{});
+      } else if (row + i < rows) {
+        deal(from + row + i, to + i, FirstLanes{rows - row - i});
+      }
     }
   }
   if (row_sums == nullptr) return;
-  const std::size_t whole = rows / kLanes * kLanes;
-  for (std::size_t i = 0; i < whole; i += kLanes) {
+  for_each_vector({0, rows}, [=](std::size_t i, auto lanes) {
     Vec sum = load(row_sums + i);
-#pragma GCC unroll 4
-    for (std::size_t k = 0; k < kSteps; ++k) sum = sum + load(from + k * stride + i);
+#pragma GCC unroll 8
+    for (std::size_t k = 0; k < kDepth; ++k) sum = sum + lanes.get(from + k * stride + i);
     store(sum, row_sums + i);
-  }
-  for (std::size_t i = whole; i < rows; ++i) {
-    for (std::size_t k = 0; k < kSteps; ++k) row_sums[i] += from[k * stride + i];
-  }
+  });
 }
 
 // For a transposed a, whose outer stride is 1. Adds each row's elements to its entry of `row_sums`, if there is one.
-inline Block transposed_block_of(const Factor& a, Range rows, Range depth, float* packed, float* row_sums) {
-  constexpr std::size_t kSteps = 4;
+template <class Math>
+Block transposed_block_of(const Factor& a, Range rows, Range depth, float* packed, float* row_sums) {
+  constexpr std::size_t kAtOnce = 4 * Math::kTerms;
   constexpr std::size_t kAhead = 8;
   const std::size_t stride = a.depth_stride;
   const float* const from = a.data + rows.begin + depth.begin * stride;
+  const auto to = [=](std::size_t k) { return packed + k / Math::kTerms * kTileRows; };
   std::size_t k = 0;
-  for (; k + kSteps <= depth.size(); k += kSteps) {
-    for (std::size_t next = k + kAhead; next < std::min(depth.size(), k + kAhead + kSteps); ++next) {
+  for (; k + kAtOnce <= depth.size(); k += kAtOnce) {
+    for (std::size_t next = k + kAhead; next < std::min(depth.size(), k + kAhead + kAtOnce); ++next) {
       prefetch_run(from + next * stride, rows.size());
     }
-    deal_to_tiles<kSteps>(from + k * stride, stride, rows.size(), packed + k * kTileRows, row_sums);
+    deal_to_tiles<Math, kAtOnce>(from + k * stride, stride, rows.size(), to(k), row_sums);
   }
-  for (; k < depth.size(); ++k)
-    deal_to_tiles<1>(from + k * stride, stride, rows.size(), packed + k * kTileRows, row_sums);
+  for (; k + Math::kTerms <= depth.size(); k += Math::kTerms) {
+    deal_to_tiles<Math, Math::kTerms>(from + k * stride, stride, rows.size(), to(k), row_sums);
+  }
+  if (k < depth.size()) deal_to_tiles<Math, 1>(from + k * stride, stride, rows.size(), to(k), row_sums);
   return {{packed, 1, kTileRows}, kTransposedTileStride};
 }
 
-// strip[depth, kTileCols] = from[cols, depth]^T, a stretch of the depth at a time, whose lines are then written whole.
-template <class Element>
-inline void transpose_into_strip(const Element* from, std::size_t stride, std::size_t cols, std::size_t depth,
-                                 float* strip) {
+// strip[slots, kTileCols] = from[cols, depth]^T, a stretch of the depth at a time, whose lines are then written whole.
+template <class Math, class Element>
+void transpose_into_strip(const Element* from, std::size_t stride, std::size_t cols, std::size_t depth, float* strip) {
   constexpr std::size_t kStretch = 16;
-  for (std::size_t k = 0; k < depth; k += kStretch) {
-    const std::size_t some = std::min(kStretch, depth - k);
-    if constexpr (std::is_same_v<Element, float>) {
-      transpose(from + k, stride, cols, some, strip + k * kTileCols, kTileCols);
+  for (std::size_t k = 0; k < depth; k += kStretch * Math::kTerms, strip += kStretch * kTileCols) {
+    const std::size_t some = std::min(kStretch * Math::kTerms, depth - k);
+    if constexpr (std::is_same_v<Element, float> && Math::kTerms == 1) {
+      transpose(from + k, stride, cols, some, strip, kTileCols);
     } else {
-      std::array<float, kTileCols * kStretch> wide;
-      copy_rows(from + k, stride, cols, some, wide.data(), kStretch);
-      transpose(wide.data(), kStretch, cols, some, strip + k * kTileCols, kTileCols);
+      alignas(64) std::array<float, kTileCols * kStretch> slots;
+      slots_along<Math>(from + k, stride, cols, some, slots.data(), kStretch);
+      transpose(slots.data(), kStretch, cols, slots_for<Math>(some), strip, kTileCols);
     }
   }
 }
@@ -105,38 +110,37 @@ struct Panel {
   std::size_t col_stride, depth_stride;
 };
 
-// A packed panel is a strip[depth, kTileCols] for each column of tiles, with zeros beyond the last column.
-inline void pack_panel(const RightFactor& b, Range cols, Range depth, float* panel) {
+// A packed panel is a strip[slots, kTileCols] for each column of tiles, with zeros beyond the last column.
+template <class Math>
+void pack_panel(const RightFactor& b, Range cols, Range depth, float* panel) {
   const std::size_t whole = cols.size() / kTileCols * kTileCols;
-  const std::size_t length = depth.size();
+  const std::size_t length = slots_for<Math>(depth.size());
   if (whole != cols.size()) std::fill_n(panel + whole * length, length * kTileCols, 0.0F);
   if (b.depth_stride == 1) {
     return with_elements(b.values, [&](const auto* elements) {
       for (std::size_t col = 0; col < cols.size(); col += kTileCols) {
-        transpose_into_strip(elements + (cols.begin + col) * b.outer_stride + depth.begin, b.outer_stride,
-                             std::min(kTileCols, cols.size() - col), length, panel + col * length);
+        transpose_into_strip<Math>(elements + (cols.begin + col) * b.outer_stride + depth.begin, b.outer_stride,
+                                   std::min(kTileCols, cols.size() - col), depth.size(), panel + col * length);
       }
     });
   }
   const std::size_t stride = b.depth_stride;
   const float* const from = static_cast<const float*>(b.values.data) + cols.begin + depth.begin * stride;
   for (std::size_t col = 0; col < whole; col += kTileCols) {
-    for (std::size_t k = 0; k < length; ++k) {
-      store(load(from + k * stride + col), panel + col * length + k * kTileCols);
-      store(load(from + k * stride + col + kLanes), panel + col * length + k * kTileCols + kLanes);
-    }
+    slots_across<Math>(from + col, stride, depth.size(), kTileCols, panel + col * length, kTileCols);
   }
-  copy_rows(from + whole, stride, length, cols.size() - whole, panel + whole * length, kTileCols);
+  slots_across<Math>(from + whole, stride, depth.size(), cols.size() - whole, panel + whole * length, kTileCols);
 }
 
 // Packing a narrow b does not pay for the few rows of a small layer's weight gradient.
-inline Panel panel_of(const RightFactor& b, std::size_t rows, Range cols, Range depth, float* packed) {
+template <class Math>
+Panel panel_of(const RightFactor& b, std::size_t rows, Range cols, Range depth, float* packed) {
   const bool is_small = rows <= 288 && b.depth_stride <= 512;
-  if (kAnyStrideFits && is_small && b.depth_stride != 1 && cols.size() % kTileCols == 0) {
+  if (Math::kTerms == 1 && kAnyStrideFits && is_small && b.depth_stride != 1 && cols.size() % kTileCols == 0) {
     return {static_cast<const float*>(b.values.data) + cols.begin + depth.begin * b.depth_stride, 1, b.depth_stride};
   }
-  pack_panel(b, cols, depth, packed);
-  return {packed, depth.size(), kTileCols};
+  pack_panel<Math>(b, cols, depth, packed);
+  return {packed, slots_for<Math>(depth.size()), kTileCols};
 }
 
 // Fetches the source of the next panel a few lines at a time, so that weights arrive from memory during the arithmetic.

@@ -31,25 +31,27 @@ inline void finish_sums(const Product& p, std::size_t offset, std::size_t rows, 
 }
 
 // A tile at the right edge works in a full-width copy, so that it touches no output of another task.
-inline void multiply_narrow_tile(Tile tile, std::size_t rows, std::size_t cols) {
+template <class Math>
+void multiply_narrow_tile(Tile tile, std::size_t rows, std::size_t cols) {
   std::array<float, kTileRows * kTileCols> sums{};
   float* const out = std::exchange(tile.out, sums.data());
   const std::size_t out_stride = std::exchange(tile.out_stride, kTileCols);
   copy_rows(tile.start, tile.start_stride, rows, cols, sums.data(), kTileCols);
   tile.start = sums.data();
   tile.start_stride = kTileCols;
-  kMultiplyTile[rows](tile);
+  kMultiplyTile<Math>[rows](tile);
   copy_rows(sums.data(), kTileCols, rows, cols, out, out_stride);
 }
 
-inline void multiply_panel(const Product& p, const Block& block, const Panel& panel, Range rows, Range cols,
-                           Range depth, PanelPrefetcher next_panel) {
+template <class Math>
+void multiply_panel(const Product& p, const Block& block, const Panel& panel, Range rows, Range cols, Range depth,
+                    PanelPrefetcher next_panel) {
   const std::size_t stride = p.out_stride;
   const bool resumes = depth.begin != 0 || p.continues;
   const bool finishes = depth.end == p.depth && p.finish != Finish::Keep;
   const float* const second = !finishes ? nullptr : p.other != nullptr ? p.other : p.slope;
-  Tile tile{depth.size(),  block.first,          panel.first, panel.depth_stride,
-            kZeros.data(), resumes ? stride : 0, nullptr,     stride};
+  Tile tile{slots_for<Math>(depth.size()), block.first, panel.first, panel.depth_stride, kZeros.data(),
+            resumes ? stride : 0,          nullptr,     stride};
   for (std::size_t row = rows.begin; row < rows.end; row += kTileRows) {
     const std::size_t height = std::min(kTileRows, rows.end - row);
     const std::size_t below = std::min(kTileRows, rows.end - row - height);
@@ -72,35 +74,38 @@ inline void multiply_panel(const Product& p, const Block& block, const Panel& pa
         tile.start = p.bias + col;
       }
       if (col + kTileCols <= cols.end) {
-        kMultiplyTile[height](tile);
+        kMultiplyTile<Math>[height](tile);
       } else {
-        multiply_narrow_tile(tile, height, cols.end - col);
+        multiply_narrow_tile<Math>(tile, height, cols.end - col);
       }
     }
     if (finishes) finish_sums(p, row * stride + cols.begin, height, cols.size());
   }
 }
 
-inline void product(const Product& p, Range rows, Range cols, float* scratch) {
+template <class Math>
+void product(const Product& p, Range rows, Range cols, float* scratch) {
   const bool sums_rows = p.row_sums != nullptr && cols.begin == 0;
   std::array<float, kBlockRows> row_sums{};
   // A deep and narrow panel spares passes over the outputs. Blocks of equal depth leave no short one at the end.
-  const std::size_t longest = kAnyStrideFits && p.a.outer_stride != 1 ? kLongestDepth : kPackedDepth;
-  const std::size_t block_depth = round_up(divide_up(p.depth, divide_up(p.depth, longest)), kGroup);
-  const std::size_t panel_cols = std::min(kWidestPanel, kPanelFloats / block_depth / kTileCols * kTileCols);
+  const std::size_t longest = is_read_in_place<Math>(p.a) ? kLongestDepth : kPackedDepth;
+  const std::size_t slots = slots_for<Math>(p.depth);
+  const std::size_t block_slots = round_up(divide_up(slots, divide_up(slots, longest)), kGroup);
+  const std::size_t block_depth = block_slots * Math::kTerms;
+  const std::size_t panel_cols = std::min(kWidestPanel, kPanelFloats / block_slots / kTileCols * kTileCols);
   const auto depth_from = [&](std::size_t k) { return Range{k, std::min(p.depth, k + block_depth)}; };
   const auto cols_from = [&](std::size_t col) { return Range{col, std::min(cols.end, col + panel_cols)}; };
   for (Range depth = depth_from(0); depth.size() != 0; depth = depth_from(depth.end)) {
-    const Block block = p.a.outer_stride == 1
-                            ? transposed_block_of(p.a, rows, depth, scratch, sums_rows ? row_sums.data() : nullptr)
-                            : block_of(p.a, rows, depth, scratch);
+    const Block block = p.a.outer_stride == 1 ? transposed_block_of<Math>(p.a, rows, depth, scratch,
+                                                                          sums_rows ? row_sums.data() : nullptr)
+                                              : block_of<Math>(p.a, rows, depth, scratch);
     for (Range part = cols_from(cols.begin); part.size() != 0; part = cols_from(part.end)) {
-      const Panel panel = panel_of(p.b, rows.size(), part, depth, scratch + kPackedBlockFloats);
+      const Panel panel = panel_of<Math>(p.b, rows.size(), part, depth, scratch + kPackedBlockFloats);
       const bool wraps = part.end == cols.end;
       const std::size_t tiles = divide_up(rows.size(), kTileRows) * divide_up(part.size(), kTileCols);
       const PanelPrefetcher next(p.b, cols_from(wraps ? cols.begin : part.end), wraps ? depth_from(depth.end) : depth,
                                  tiles);
-      multiply_panel(p, block, panel, rows, part, depth, next);
+      multiply_panel<Math>(p, block, panel, rows, part, depth, next);
     }
   }
   if (sums_rows) std::copy_n(row_sums.data(), rows.size(), p.row_sums + rows.begin);

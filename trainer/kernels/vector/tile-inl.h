@@ -9,6 +9,7 @@ constexpr std::size_t kTileCols = 2 * kLanes;
 static_assert(kBlockRows % kTileRows == 0 && kWidestTile % kTileCols == 0 && kQueryTile % kTileCols == 0);
 
 // out[i, j] = start[i, j] + a(i, 0) b[0, j] + a(i, 1) b[1, j] + ... A start stride of 0 repeats one row.
+// The factors are slots, and so the depth counts those.
 struct Tile {
   std::size_t depth;
   Factor a;
@@ -20,7 +21,7 @@ struct Tile {
   std::size_t out_stride;
 };
 
-template <std::size_t kRows>
+template <class Math, std::size_t kRows>
 void multiply_tile(const Tile& tile) {
   Vec left[kRows];
   Vec right[kRows];
@@ -38,13 +39,16 @@ void multiply_tile(const Tile& tile) {
   const float* lower = kRows > 6 ? upper + 6 * a.outer_stride : upper;
 #pragma GCC unroll 4
   for (std::size_t k = tile.depth; k != 0; --k, upper += a.depth_stride, lower += a.depth_stride, b += b_stride) {
-    const Vec b_left = load(b);
-    const Vec b_right = load(b + kLanes);
+#pragma GCC unroll 2
+    for (std::size_t pass = 0; pass < Math::kPasses; ++pass) {
+      const Vec b_left = Math::factor(pass, load(b));
+      const Vec b_right = Math::factor(pass, load(b + kLanes));
 #pragma GCC unroll 12
-    for (std::size_t i = 0; i < kRows; ++i) {
-      const Vec element = broadcast((i < 6 ? upper : lower)[i % 6 * a.outer_stride]);
-      left[i] = mul_add(element, b_left, left[i]);
-      right[i] = mul_add(element, b_right, right[i]);
+      for (std::size_t i = 0; i < kRows; ++i) {
+        const Vec element = Math::factor(pass, broadcast((i < 6 ? upper : lower)[i % 6 * a.outer_stride]));
+        left[i] = Math::add_product(element, b_left, left[i]);
+        right[i] = Math::add_product(element, b_right, right[i]);
+      }
     }
   }
   float* out = tile.out;
@@ -56,14 +60,16 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
-template <std::size_t... kIndex>
+template <class Math, std::size_t... kIndex>
 constexpr std::array<void (*)(const Tile&), kTileRows + 1> tiles_by_rows(std::index_sequence<kIndex...>) {
-  return {nullptr, multiply_tile<kIndex + 1>...};
+  return {nullptr, multiply_tile<Math, kIndex + 1>...};
 }
-constexpr auto kMultiplyTile = tiles_by_rows(std::make_index_sequence<kTileRows>());
+template <class Math>
+constexpr auto kMultiplyTile = tiles_by_rows<Math>(std::make_index_sequence<kTileRows>());
 
 // The same for any number of rows and a multiple of kTileCols columns, for operands that are already in the cache.
-inline void multiply_tiles(const Tile& whole, std::size_t rows, std::size_t cols) {
+template <class Math>
+void multiply_tiles(const Tile& whole, std::size_t rows, std::size_t cols) {
   Tile tile = whole;
   for (std::size_t row = 0; row < rows;) {
     // The last two tiles share their rows evenly: a flat tile has too few sums to hide their latency.
@@ -74,13 +80,14 @@ inline void multiply_tiles(const Tile& whole, std::size_t rows, std::size_t cols
       tile.b = whole.b + col;
       tile.start = whole.start == kZeros.data() ? whole.start : whole.start + row * whole.start_stride + col;
       tile.out = whole.out + row * whole.out_stride + col;
-      kMultiplyTile[height](tile);
+      kMultiplyTile<Math>[height](tile);
     }
     row += height;
   }
 }
 
-inline double multiply_add_burst(std::size_t rounds, float* sink) {
+template <class Math>
+double multiply_add_burst(std::size_t rounds, float* sink) {
   constexpr std::size_t kSums = 2 * kTileRows;
   const Vec factor = broadcast(*sink);
   Vec sums[kSums];
@@ -88,13 +95,13 @@ inline double multiply_add_burst(std::size_t rounds, float* sink) {
   for (std::size_t i = 0; i < kSums; ++i) sums[i] = broadcast(static_cast<float>(i));
   for (std::size_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-    for (std::size_t i = 0; i < kSums; ++i) sums[i] = mul_add(sums[i], factor, factor);
+    for (std::size_t i = 0; i < kSums; ++i) sums[i] = add_slots<Math>(factor, factor, sums[i]);
   }
   Vec total = factor;
 #pragma GCC unroll 24
   for (std::size_t i = 0; i < kSums; ++i) total = total + sums[i];
   FirstLanes{1}.put(total, sink);
-  return 2.0 * kSums * kLanes * static_cast<double>(rounds);
+  return 2.0 * Math::kTerms * kSums * kLanes * static_cast<double>(rounds);
 }
 
 }  // namespace ckpt::kernels::CKPT_TARGET

@@ -57,10 +57,9 @@ struct Product {
 inline constexpr std::size_t kBlockRows = 1056;
 inline constexpr std::size_t kPanelFloats = 48 * 1024;
 inline constexpr std::size_t kWidestPanel = 192;
-inline constexpr std::size_t kPackedDepth = 256;   // of a block of a that is packed
-inline constexpr std::size_t kLongestDepth = 768;  // of one that is read where it lies
+inline constexpr std::size_t kMostPackedDepth = 512;
 inline constexpr std::size_t kWidestTile = 32;
-inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kPackedDepth + kGroup);
+inline constexpr std::size_t kPackedBlockFloats = kBlockRows * (kMostPackedDepth + kGroup);
 inline constexpr std::size_t kProductScratchFloats = kPackedBlockFloats + kPanelFloats;
 
 // Attention takes this many queries at once, one a lane. It decides which masked terms enter a sum as zeros, so it is

@@ -88,10 +88,9 @@ Vec every_other(std::size_t first, const Vec& low, const Vec& high) {
 Vec even_lanes(const Vec& low, const Vec& high) { return every_other(0, low, high); }
 Vec odd_lanes(const Vec& low, const Vec& high) { return every_other(1, low, high); }
 
-constexpr std::size_t kTransposedRows = 4;
-
+template <std::size_t kRows>
 void transpose_block(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
-  for (std::size_t row = 0; row < 4; ++row) {
+  for (std::size_t row = 0; row < kRows; ++row) {
     for (std::size_t col = 0; col < 4; ++col) to[col * to_stride + row] = from[row * from_stride + col];
   }
 }

@@ -1,6 +1,6 @@
-// Every vector operation that the kernels use. All but the last three work lane by lane, and each is exactly rounded,
-// so a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16 lanes. Like
-// every file in this folder it is included once for each instruction set, and so has no guard.
+// Every vector operation that the kernels use. All but the shuffles at the end work lane by lane, and each is exactly
+// rounded, so a lane's result cannot depend on the width. The tests supply a second, plain implementation with 16
+// lanes. Like every file in this folder it is included once for each instruction set, and so has no guard.
 
 namespace ckpt::kernels::CKPT_TARGET {
 
@@ -80,23 +80,28 @@ HWY_INLINE Vec even_lanes(Vec low, Vec high) { return hn::ConcatEven(Tag(), high
 HWY_INLINE Vec odd_lanes(Vec low, Vec high) { return hn::ConcatOdd(Tag(), high, low); }
 #endif
 
-// to[4, kTransposedRows] = from[kTransposedRows, 4]^T. With AVX2, rows i and i + 4 are loaded into the halves of one
-// vector, and the same eight shuffles turn both.
-constexpr std::size_t kTransposedRows = kLanes == 8 ? 8 : 4;
+#if HWY_TARGET != HWY_SCALAR
+// Four floats from each of the rows 0, 4, 8, ..., as many as fill the vector.
+template <std::size_t kCount>
+HWY_INLINE auto load_fours(const float* from, std::size_t stride) {
+  const hn::FixedTag<float, kCount> d;
+  if constexpr (kCount == 4) {
+    return hn::LoadU(d, from);
+  } else {
+    return hn::Combine(d, load_fours<kCount / 2>(from + kCount / 2 * stride, stride),
+                       load_fours<kCount / 2>(from, stride));
+  }
+}
+#endif
 
+// to[4, kRows] = from[kRows, 4]^T, for 4 or kLanes rows. The same eight shuffles turn each 128 bits of the vectors.
+template <std::size_t kRows>
 HWY_INLINE void transpose_block(const float* from, std::size_t from_stride, float* to, std::size_t to_stride) {
 #if HWY_TARGET == HWY_SCALAR
   for (std::size_t i = 0; i < 16; ++i) to[i % 4 * to_stride + i / 4] = from[i / 4 * from_stride + i % 4];
 #else
-  const hn::FixedTag<float, kTransposedRows> d;
-  const auto row = [&](std::size_t i) HWY_ATTR {
-    const hn::Full128<float> four;
-#if HWY_TARGET == HWY_AVX2
-    return hn::Combine(d, hn::LoadU(four, from + (i + 4) * from_stride), hn::LoadU(four, from + i * from_stride));
-#else
-    return hn::LoadU(four, from + i * from_stride);
-#endif
-  };
+  const hn::FixedTag<float, kRows> d;
+  const auto row = [&](std::size_t i) HWY_ATTR { return load_fours<kRows>(from + i * from_stride, from_stride); };
   const auto row0 = row(0), row1 = row(1), row2 = row(2), row3 = row(3);
   const auto left02 = hn::InterleaveLower(d, row0, row2);
   const auto left13 = hn::InterleaveLower(d, row1, row3);

@@ -107,12 +107,20 @@ inline void widen(const Weights& from, Range range, float* out) {
 // to[cols, rows] = from[rows, cols]^T
 inline void transpose(const float* from, std::size_t from_stride, std::size_t rows, std::size_t cols, float* to,
                       std::size_t to_stride) {
-  const std::size_t whole_rows = rows / kTransposedRows * kTransposedRows;
+  constexpr std::size_t kTall = std::max<std::size_t>(kLanes, 4);
+  const std::size_t whole_rows = rows / 4 * 4;
   const std::size_t whole_cols = cols / 4 * 4;
-  for (std::size_t row = 0; row < whole_rows; row += kTransposedRows) {
+  for (std::size_t row = 0; row < whole_rows;) {
+    const bool tall = row + kTall <= rows;
     for (std::size_t col = 0; col < whole_cols; col += 4) {
-      transpose_block(from + row * from_stride + col, from_stride, to + col * to_stride + row, to_stride);
+      const float* const corner = from + row * from_stride + col;
+      if (tall) {
+        transpose_block<kTall>(corner, from_stride, to + col * to_stride + row, to_stride);
+      } else {
+        transpose_block<4>(corner, from_stride, to + col * to_stride + row, to_stride);
+      }
     }
+    row += tall ? kTall : 4;
   }
   for (std::size_t row = whole_cols == cols ? whole_rows : 0; row < rows; ++row) {
     for (std::size_t col = row < whole_rows ? whole_cols : 0; col < cols; ++col) {

@@ -2,6 +2,11 @@
 
 namespace ckpt::kernels::CKPT_TARGET {
 
+// The depth of a block of a that is packed, and of one that is read where it lies. Processors with 32 vector registers
+// have the larger caches.
+constexpr std::size_t kPackedDepth = kRegisters == 32 ? kMostPackedDepth : kMostPackedDepth / 2;
+constexpr std::size_t kLongestDepth = 768;
+
 [[gnu::always_inline]] inline void prefetch_run(const float* first, std::size_t floats) {
   for (std::size_t i = 0; i < floats; i += kGroup) __builtin_prefetch(first + i);
 }
@@ -18,7 +23,7 @@ constexpr bool kAnyStrideFits = kTileRows <= 6;
 
 template <class Math>
 bool is_read_in_place(const Factor& a) {
-  return Math::kTerms == 1 && a.outer_stride != 1 && (kAnyStrideFits || a.outer_stride <= 2 * kPackedDepth);
+  return Math::kTerms == 1 && a.outer_stride != 1 && (kAnyStrideFits || a.outer_stride <= 512);
 }
 
 // For an a whose rows run along the depth.
@@ -89,12 +94,13 @@ Block transposed_block_of(const Factor& a, Range rows, Range depth, float* packe
 }
 
 // strip[slots, kTileCols] = from[cols, depth]^T, a stretch of the depth at a time, whose lines are then written whole.
+// Sixteen rows at once would evict each other from the L1 cache, so they are first copied together.
 template <class Math, class Element>
 void transpose_into_strip(const Element* from, std::size_t stride, std::size_t cols, std::size_t depth, float* strip) {
   constexpr std::size_t kStretch = 16;
   for (std::size_t k = 0; k < depth; k += kStretch * Math::kTerms, strip += kStretch * kTileCols) {
     const std::size_t some = std::min(kStretch * Math::kTerms, depth - k);
-    if constexpr (std::is_same_v<Element, float> && Math::kTerms == 1) {
+    if constexpr (std::is_same_v<Element, float> && Math::kTerms == 1 && kLanes <= 8) {
       transpose(from + k, stride, cols, some, strip, kTileCols);
     } else {
       alignas(64) std::array<float, kTileCols * kStretch> slots;
@@ -127,7 +133,12 @@ void pack_panel(const RightFactor& b, Range cols, Range depth, float* panel) {
   const std::size_t stride = b.depth_stride;
   const float* const from = static_cast<const float*>(b.values.data) + cols.begin + depth.begin * stride;
   for (std::size_t col = 0; col < whole; col += kTileCols) {
-    slots_across<Math>(from + col, stride, depth.size(), kTileCols, panel + col * length, kTileCols);
+    float* to = panel + col * length;
+    for (std::size_t k = 0; k < depth.size(); k += Math::kTerms, to += kTileCols) {
+      const float* const first = from + k * stride + col;
+      store(slots_down<Math>(first, stride, depth.size() - k, AllLanes{}), to);
+      store(slots_down<Math>(first + kLanes, stride, depth.size() - k, AllLanes{}), to + kLanes);
+    }
   }
   slots_across<Math>(from + whole, stride, depth.size(), cols.size() - whole, panel + whole * length, kTileCols);
 }

@@ -77,7 +77,7 @@ void train(const char* folder, std::uint64_t steps, const ckpt::Communicator& ra
     MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, weight.data(), counts.data(), firsts.data(), MPI_FLOAT, MPI_COMM_WORLD);
     run.log(step, {{"loss", std::abs(weight[1] - 1.0)}});
     stop = run.stop_requested();
-    if (run.due(step)) run.start_save(step, tensors, {}, optimizers);
+    if (run.due(step) || step == steps) run.start_save(step, tensors, {}, optimizers);
   }
   run.wait();
 }

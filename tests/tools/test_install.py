@@ -92,7 +92,7 @@ def test_the_mpi_engine_resumes_on_another_number_of_ranks(tmp_path, prefix):
 
     job(1, "calm", 50)
     job(2, "moved", 25)
-    assert "starting from step 20 on 3 ranks" in job(3, "moved", 50)
+    assert "starting from step 25 on 3 ranks" in job(3, "moved", 50)
     assert steps(tmp_path / "moved") == [40, 50]
     assert step_file(tmp_path / "moved", 50).read_bytes() == step_file(tmp_path / "calm", 50).read_bytes()
     assert log(tmp_path / "moved") == log(tmp_path / "calm")

@@ -27,8 +27,20 @@ template <class Call>
   }
 }
 
+inline void print_warning(const std::string& message) { std::fputs(("ckpt: " + message + '\n').c_str(), stderr); }
+
+// The call goes on if the listener throws: it runs on one rank alone, and perhaps in a destructor.
 inline void warn(const OnWarning& on_warning, const std::string& message) {
-  on_warning ? on_warning(message) : static_cast<void>(std::fputs(("ckpt: " + message + '\n').c_str(), stderr));
+  if (!on_warning) return print_warning(message);
+  if (const Status heard = guarded("on_warning", [&] { on_warning(message); }); !heard) {
+    print_warning(message + ' ' + heard.error().message);
+  }
+}
+
+// Collective. Fails unless every rank gives the same text.
+[[nodiscard]] inline Status check_same(Ranks& ranks, const std::string& mine, std::string_view what) {
+  const bool same = CKPT_TRY(broadcast(ranks, mine)) == mine;
+  return agree(ranks, same ? Status() : Status(fail(Code::BadUsage, "the ranks differ in {}.", what)));
 }
 
 class CallerRanks final : public Ranks {

@@ -22,6 +22,19 @@ bool add_members(Optimizer& ours, const Optimizer& theirs) {
   return true;
 }
 
+void take_optimizer_state(Storage& storage, const Storage& other) {
+  if (!storage.step) storage.step = other.step;
+  if (storage.role != Role::frozen || other.role != Role::trainable) return;
+  storage.role = other.role;
+  storage.moment_dtype = other.moment_dtype;
+}
+
+bool add_storage(Storage& ours, Storage theirs) {
+  take_optimizer_state(ours, theirs);
+  take_optimizer_state(theirs, ours);
+  return ours == theirs;
+}
+
 // Returns what the two differ in, or nothing.
 std::string add_manifest(Manifest& ours, const Manifest& theirs) {
   if (ours.step != theirs.step) return "the step";
@@ -32,7 +45,7 @@ std::string add_manifest(Manifest& ours, const Manifest& theirs) {
     const auto place = places.find(storage.name);
     if (place == places.end()) {
       ours.plan.push_back(storage);
-    } else if (ours.plan[place->second] != storage) {
+    } else if (!add_storage(ours.plan[place->second], storage)) {
       return fmt::format("the dtype, shape, step, aliases or moments of {}", storage.name);
     }
   }
@@ -59,10 +72,10 @@ std::string merge_texts(std::string lower, std::string upper) {
 
 }  // namespace
 
-Result<std::shared_ptr<const Catalog>> merge_catalogs(Ranks& ranks, const Catalog& mine) {
-  const std::string merged = CKPT_TRY(all_reduce(ranks, encode_manifest(mine.manifest()), merge_texts));
+Result<Manifest> merge_manifests(Ranks& ranks, const Manifest& mine) {
+  const std::string merged = CKPT_TRY(all_reduce(ranks, encode_manifest(mine), merge_texts));
   if (merged.front() == kDiffers) return fail(Code::ReplicaMismatch, "the ranks differ in {}.", merged.substr(1));
-  return decode_manifest(merged).and_then(Catalog::make);
+  return decode_manifest(merged);
 }
 
 }  // namespace ckpt

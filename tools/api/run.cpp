@@ -48,7 +48,10 @@ struct Run::Impl {
   std::unique_ptr<RunManager> open(const Path& folder, const RunSettings& settings, const SavePolicy& policy) {
     const auto on_event = [settings](const Event& event) {
       if (event.is_warning()) warn(settings.on_warning, event.message);
-      if (settings.on_event) settings.on_event(parse_json(event.json(), kEventsName).value_or(Value()));
+      if (!settings.on_event) return;
+      const Value line = parse_json(event.json(), kEventsName).value_or(Value());
+      const Status heard = guarded("on_event", [&] { settings.on_event(line); });
+      if (!heard) warn(settings.on_warning, heard.error().message);
     };
     std::unique_ptr<RunManager> run =
         or_throw(RunManager::open(any_file_system(), folder, on_event, ranks, settings.mirror));
@@ -82,6 +85,7 @@ Run::~Run() = default;
 
 std::optional<Run::Resumed> Run::resume(std::span<const Tensor> tensors, std::optional<std::uint64_t> step) {
   return or_throw(impl_->handle.use([&](RunManager& run) -> Result<std::optional<Resumed>> {
+    CKPT_TRY(check_same(run.ranks(), step ? std::to_string(*step) : "", "the step to resume from"));
     const Survey survey = CKPT_TRY(run.survey({}, step ? std::optional(Wanted{step}) : std::nullopt));
     if (const Source* file = survey.chosen ? survey.chosen->reader.get() : nullptr) {
       const Targets targets = CKPT_TRY(find_targets(run.ranks(), *file, tensors, Surplus::nothing));

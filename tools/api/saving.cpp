@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "format/base/value_access.h"
 #include "format/layout/floats.h"
 #include "format/optimizer/table.h"
 #include "tools/api/buffers.h"
+#include "tools/api/caller.h"
 #include "tools/api/merging.h"
 
 namespace ckpt {
@@ -28,6 +30,20 @@ std::optional<DType> moments_dtype(const Tensor& tensor, const std::vector<Tenso
   return converts_to_f32(first->dtype) && first->dtype != DType::f64 ? std::optional(first->dtype) : std::nullopt;
 }
 
+// A slot needs an optimizer to belong to. For a program that gives none, there is one with every weight that has state.
+void imply_optimizer(Manifest& manifest) {
+  std::unordered_set<std::string_view> owners;
+  for (const Storage& storage : manifest.plan) {
+    if (storage.slot) owners.insert(storage.slot->owner);
+  }
+  if (owners.empty()) return;
+  Group group;
+  for (const Storage& storage : manifest.plan) {
+    if (storage.role == Role::trainable || owners.contains(storage.name)) group.members.push_back({storage.name});
+  }
+  manifest.optimizers = {{OptimizerSettings().name, "", {std::move(group)}}};
+}
+
 // What this rank has, as a manifest of its own.
 class Description {
  public:
@@ -36,11 +52,7 @@ class Description {
     made.manifest = {.step = contents.step, .metadata = contents.metadata};
     for (const OptimizerSettings& optimizer : contents.optimizers) made.add(optimizer);
     for (const Tensor& tensor : contents.tensors) CKPT_TRY(made.add(tensor));
-    // A slot needs an optimizer to belong to.
-    const auto is_slot = [](const Storage& storage) { return storage.slot.has_value(); };
-    if (contents.optimizers.empty() && std::ranges::any_of(made.manifest.plan, is_slot)) {
-      made.add(OptimizerSettings{.groups = {{.weights = made.with_state_}}});
-    }
+    if (contents.optimizers.empty()) imply_optimizer(made.manifest);
     return made;
   }
 
@@ -71,7 +83,6 @@ class Description {
     given.push_back({tensor.name, FieldKind::data, own_memory(tensor)});
     if (slots.empty()) return {};
 
-    with_state_.push_back(tensor.name);
     const auto listed = optimizer_of_.find(tensor.name);
     if (listed == optimizer_of_.end() && !manifest.optimizers.empty()) {
       return about(tensor.name,
@@ -97,8 +108,29 @@ class Description {
   }
 
   std::unordered_map<std::string, std::uint64_t> optimizer_of_;
-  std::vector<std::string> with_state_;
 };
+
+// A rank's groups may also name the weights of other ranks.
+Status check_own_part(Manifest manifest) {
+  std::unordered_set<std::string> own;
+  for (const Storage& storage : manifest.plan) own.insert(storage.name);
+  for (Optimizer& optimizer : manifest.optimizers) {
+    for (Group& group : optimizer.groups) {
+      std::erase_if(group.members, [&](const Member& member) { return !own.contains(member.name); });
+    }
+  }
+  CKPT_TRY(Catalog::make(std::move(manifest)));
+  return {};
+}
+
+Result<Manifest> manifest_of_all(Ranks& ranks, Manifest mine, bool has_optimizers) {
+  if (ranks.size() == 1) return mine;
+  CKPT_TRY(agree(ranks, check_own_part(mine)));
+  CKPT_TRY(check_same(ranks, has_optimizers ? "given" : "", "whether they give optimizers"));
+  Manifest merged = CKPT_TRY(merge_manifests(ranks, mine));
+  if (!has_optimizers) imply_optimizer(merged);
+  return merged;
+}
 
 using Memories = std::vector<FieldMemory>;
 
@@ -132,8 +164,8 @@ class ProgramSource final : public Source {
 
 Result<Shard> shard_of(Ranks& ranks, Sharding& sharding, const Contents& contents, const Path& destination) {
   Description mine = CKPT_TRY(agree(ranks, Description::make(contents)));
-  std::shared_ptr<const Catalog> catalog = CKPT_TRY(agree(ranks, Catalog::make(std::move(mine.manifest))));
-  if (ranks.size() > 1) catalog = CKPT_TRY(merge_catalogs(ranks, *catalog));
+  const std::shared_ptr<const Catalog> catalog =
+      CKPT_TRY(manifest_of_all(ranks, std::move(mine.manifest), !contents.optimizers.empty()).and_then(Catalog::make));
   Memories memories = CKPT_TRY(agree(ranks, bind_all(*catalog, mine.given)));
   const auto is_whole = [&](const FieldMemory& memory) {
     return memory.elements() == catalog->field(memory.box.field).elements;

@@ -97,6 +97,61 @@ TEST_CASE("the stages of a pipeline list only their own tensors") {
   CHECK((weights == std::array<float, 2>{1, 2} && buffers == std::array<float, 2>{3, 4}));
 }
 
+TEST_CASE("a weight's state may be on one rank alone, and the groups may name the weights of all") {
+  const Scratch scratch;
+  float weight = 1, mean = 2, square = 3, master = 4;
+  std::uint64_t step = 5;
+  const Tensor a{.name = "a", .data = &weight, .first_moment = &mean, .second_moment = &square, .step = &step};
+  Tensor b = a;
+  b.name = "b";
+  b.slots = {{.name = "master", .data = &master}};
+  const OptimizerSettings adam{.class_name = "Adam", .groups = {{{{"lr", 0.1}}, {"b", "a"}}}};
+  for (const std::vector<OptimizerSettings>& optimizers : {std::vector{adam}, std::vector<OptimizerSettings>()}) {
+    save(scratch / "one.ckpt", std::vector{a, b}, {}, {.optimizers = optimizers});
+    on_ranks(3, [&](const Communicator& ranks) {
+      const std::array tensors{Tensor{.name = "a", .data = &weight}, a, b};
+      save(scratch / "three.ckpt", {&tensors.at(ranks.rank), 1}, {}, {.optimizers = optimizers, .ranks = ranks});
+    });
+    CHECK((read_file(scratch / "three.ckpt") == read_file(scratch / "one.ckpt")));
+  }
+}
+
+TEST_CASE("ranks that differ in their arguments are refused") {
+  const Scratch scratch;
+  save(scratch / "a.ckpt", Columns({}).tensors());
+  on_ranks(2, [&](const Communicator& ranks) {
+    Columns mine(ranks);
+    const bool odd = ranks.rank == 1;
+    const auto step = odd ? std::optional<std::uint64_t>(1) : std::nullopt;
+    const SaveOptions options{.optimizers = std::vector<OptimizerSettings>(ranks.rank), .ranks = ranks};
+    Checkpoint file(scratch / "a.ckpt", {.ranks = ranks});
+    Run run(scratch / "run", {.ranks = ranks});
+    CHECK(says(refusal([&] { save(scratch / "b.ckpt", mine.tensors(), {}, options); }), "give optimizers"));
+    CHECK(says(refusal([&] { file.load(mine.tensors(), {.partial = odd}); }), "partial"));
+    CHECK(says(refusal([&] { run.resume(mine.tensors(), step); }), "the step to resume"));
+    CHECK(says(refusal([&] { Checkpoint(scratch / "run", {.step = step, .ranks = ranks}); }), "the step to open"));
+  });
+}
+
+TEST_CASE("a listener that throws fails no call, and leaves no rank waiting") {
+  const Scratch scratch;
+  std::vector<std::string> warnings;
+  const auto on_warning = [&](const std::string& message) {
+    warnings.push_back(message);
+    throw std::runtime_error("nor this");
+  };
+  on_ranks(2, [&](const Communicator& ranks) {
+    Columns mine(ranks);
+    Run run(scratch / "run", {.on_warning = on_warning,
+                              .on_event = [](const Value&) { throw std::runtime_error("no service"); },
+                              .ranks = ranks});
+    run.resume(mine.tensors());
+    run.save(1, mine.tensors());
+  });
+  CHECK(Checkpoint(scratch / "run").step() == 1);
+  CHECK(warnings.at(0) == "on_event has failed: no service");
+}
+
 TEST_CASE("what is wrong on one rank is thrown on all, and leaves no file") {
   const Scratch scratch;
   const auto check = [&](Code code, const std::function<void(Columns&, std::vector<Tensor>&, Value&)>& spoil) {

@@ -170,8 +170,12 @@ Result<HttpReply> send_http(const HttpRequest& request, const AwsSettings& setti
     curl_easy_setopt(handle, CURLOPT_PASSWORD, keys.secret.c_str());
   }
   curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers.get());
-  curl_easy_setopt(handle, CURLOPT_URL, request.url.c_str());
-  curl_easy_setopt(handle, CURLOPT_PATH_AS_IS, 1L);
+  // A key's ".." must stay as it is. CURLOPT_PATH_AS_IS would do that too, but newer libcurls refuse to sign with it.
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  if (curl_url_set(url.get(), CURLUPART_URL, request.url.c_str(), CURLU_PATH_AS_IS | CURLU_GUESS_SCHEME) != CURLUE_OK) {
+    return failure_of(CURLE_URL_MALFORMAT);
+  }
+  curl_easy_setopt(handle, CURLOPT_CURLU, url.get());
   curl_easy_setopt(handle, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
   curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_USERAGENT, "ckpt");

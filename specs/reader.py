@@ -182,7 +182,7 @@ def check_file(data: bytes, marker: Any = None) -> dict[str, bool]:
     need(len(data) >= 40 + length, "Truncated")
     need(digest(data[:24] + data[40 : 40 + length]) == data[24:40], "HeaderDigestMismatch")
     need(version == 1, "NewerVersion" if version else "InvalidVersion")
-    need(features & ~0b11110 == 0, "NewerFeature")
+    need(features & ~0b111110 == 0, "NewerFeature")
     tree = parse(data[40 : 40 + length])
     check_meaning(tree)
     start = -(-(40 + length) // 4096) * 4096

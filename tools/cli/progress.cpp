@@ -56,9 +56,9 @@ void ProgressView::begin(const Training& training) {
            frozen != 0 ? say(", {} of them frozen", with_commas(frozen)) : "", config.layers, config.heads,
            config.channels, config.context, config.vocab));
   const unsigned ranks = training.ranks().size();
-  line(say("Batches of {} x {} tokens, {} an update, {} an epoch; {}{} threads, {}", flags.batch, flags.seq,
-           flags.accumulate, with_commas(training.train.batches_per_epoch()),
-           ranks > 1 ? say("{} ranks of ", ranks) : "", thread_count(), isa_name()));
+  line(say("Batches of {} x {} tokens, {} an update, {} an epoch; in {}, on {}{} thread{} with {}", flags.batch,
+           flags.seq, flags.accumulate, with_commas(training.train.batches_per_epoch()), flags.precision,
+           ranks > 1 ? say("{} ranks of ", ranks) : "", thread_count(), thread_count() == 1 ? "" : "s", isa_name()));
 }
 
 // These three have lines of their own.

@@ -1,9 +1,11 @@
 """--precision bf16: a second arithmetic, which a run keeps to, with the same bytes on every machine."""
 
 import struct
+import subprocess
+import sys
 
 import pytest
-from support.cli import SHARED, ckpt, need
+from support.cli import ROOT, SHARED, ckpt, need
 from support.runs import TINY, assert_same_end, events, log, start, step_file, steps, train, wait_for
 
 BF16 = ["--precision", "bf16"]
@@ -53,7 +55,12 @@ def test_only_a_continuation_takes_over_the_precision(text, tmp_path):
     for how, expected in (("--init", 0), ("--continue-from", 32)):
         train(tmp_path / how[2:], how, tmp_path / "base", "--train", text, "--batch", 3, "--steps", 2)
         assert features(step_file(tmp_path / how[2:], 2)) == expected
-    ckpt("generate", tmp_path / "base", "--tokens", 3)
+
+
+def test_other_readers_take_its_steps(text, tmp_path):
+    assert "in bf16" in train(tmp_path, *TINY, *BF16, "--train", text, "--steps", 1).stdout
+    ckpt("generate", tmp_path, "--tokens", 3)
+    subprocess.run([sys.executable, ROOT / "specs/reader.py", step_file(tmp_path, 1)], check=True, capture_output=True)
 
 
 def test_another_precision_is_refused(text, tmp_path):

@@ -1,6 +1,6 @@
 #include "format/base/error.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,7 +1,7 @@
 // A value or an Error, and the means to make and pass on the latter.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>

@@ -1,6 +1,6 @@
 #include "format/base/text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <boost/algorithm/hex.hpp>

@@ -1,6 +1,6 @@
 #include "format/layout/plan.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace ckpt {
 

@@ -46,7 +46,8 @@ assert (ckpt.load("a.ckpt") @ a).min() == 999**2
 
 def test_the_command_trains_on_glibc_2_28(tmp_path, text):
     old = Path(os.environ["CKPT_OLD_SYSTEM"], "lib64")
-    loader = [old / "ld-2.28.so", "--library-path", old]
+    # The C++ runtime and zlib, which any system has, are conda-forge's here: Debian's need its newer glibc.
+    loader = [old / "ld-2.28.so", "--library-path", f"{old}:{old.parents[2] / 'lib'}"]
     assert f"{old}/libc.so.6" in run(*loader, "--list", program()).stdout
     for arguments in (["train", "--out", tmp_path, *TINY, "--train", text, "--steps", 3], ["validate", tmp_path]):
         done = run(*loader, program(), *arguments)

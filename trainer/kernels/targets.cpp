@@ -32,23 +32,34 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace ckpt::kernels {
-namespace {
 
-const KernelSet* if_supported(std::int64_t target, const KernelSet* set) {
-  return (hwy::SupportedTargets() & target) != 0 ? set : nullptr;
+// The compiler asks the processor, so that a program needs only Highway's headers. Its library, as conda-forge builds
+// it, wants a newer libgcc than the wheel's oldest systems have.
+#if HWY_ARCH_X86
+const KernelSet* avx2_kernels() {
+  __builtin_cpu_init();
+  const bool supported =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  return supported ? HWY_CHOOSE_AVX2(kKernels) : nullptr;
 }
 
-}  // namespace
+const KernelSet* avx512_kernels() {
+  const bool supported = avx2_kernels() != nullptr && __builtin_cpu_supports("avx512vl") &&
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  return supported ? HWY_CHOOSE_AVX3(kKernels) : nullptr;
+}
+#else
+const KernelSet* avx2_kernels() { return nullptr; }
+const KernelSet* avx512_kernels() { return nullptr; }
+#endif
 
 const KernelSet* avx512_bf16_kernels() {
 #if HWY_TARGETS & HWY_AVX3
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512bf16")) return if_supported(HWY_AVX3, &N_AVX3::kBf16Kernels);
+  if (avx512_kernels() != nullptr && __builtin_cpu_supports("avx512bf16")) return &N_AVX3::kBf16Kernels;
 #endif
   return nullptr;
 }
-const KernelSet* avx512_kernels() { return if_supported(HWY_AVX3, HWY_CHOOSE_AVX3(kKernels)); }
-const KernelSet* avx2_kernels() { return if_supported(HWY_AVX2, HWY_CHOOSE_AVX2(kKernels)); }
+
 #ifdef HWY_NEON_WITHOUT_AES
 const KernelSet* neon_kernels() { return HWY_CHOOSE_NEON_WITHOUT_AES(kKernels); }
 #else

@@ -17,7 +17,7 @@ double as_written(double number) {
   return parse_amount(fmt::format("{}", static_cast<float>(number))).value_or(number);
 }
 
-void read_rope(ConfigReader& reader, ModelConfig& config) {
+void read_gguf_rope(ConfigReader& reader, ModelConfig& config) {
   config.rope_theta = as_written(reader.number("rope.freq_base", 10000.0));
   reader.only("rope.dimension_count", {config.head_size});
   // Linear scaling by 1, or by the 0 that stands for no factor, changes nothing.
@@ -94,7 +94,7 @@ Result<ModelConfig> read_gguf_config(const Source& source) {
       as_written(reader.number(llama ? "attention.layer_norm_rms_epsilon" : "attention.layer_norm_epsilon"));
   reader.only("attention.value_length", {config.head_size});
   reader.only("attention.causal", {true});
-  if (llama) read_rope(reader, config);
+  if (llama) read_gguf_rope(reader, config);
   refuse_other_keys(reader, *metadata.as<Value::Map>(), prefix);
   CKPT_TRY(reader.finish(config));
   if (const std::optional<std::size_t> divisors = catalog.find(kGgufScalingName)) {

@@ -48,8 +48,8 @@ def small(run):
 
 
 def test_dots_in_a_key_lead_to_no_other_key(bucket, small):
-    assert "InvalidResourceName" in ckpt("copy", small, f"{bucket}/x/../a.ckpt", code=3).stderr
-    assert "NotFound" in ckpt("inspect", f"{bucket}/a.ckpt", code=3).stderr
+    assert "InvalidResourceName" in ckpt("copy", small, bucket / "x/../a.ckpt", code=3).stderr
+    assert "NotFound" in ckpt("inspect", bucket / "a.ckpt", code=3).stderr
 
 
 @pytest.mark.parametrize("key", ["a b+c%20d&e=f?g#h", "naïve/重み 1/+", "a;b,c'(d)*~<e>\"", "%2F/%zz"])

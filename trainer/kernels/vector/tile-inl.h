@@ -41,6 +41,8 @@ void multiply_tile(const Tile& tile) {
   for (std::size_t k = tile.depth; k != 0; --k, upper += a.depth_stride, lower += a.depth_stride, b += b_stride) {
 #pragma GCC unroll 2
     for (std::size_t pass = 0; pass < Math::kPasses; ++pass) {
+      // Each pass loads the slots again. The compiler would rather keep them, and so run out of registers.
+      if constexpr (Math::kPasses > 1) asm volatile("" : : : "memory");
       const Vec b_left = Math::factor(pass, load(b));
       const Vec b_right = Math::factor(pass, load(b + kLanes));
 #pragma GCC unroll 12

@@ -26,7 +26,7 @@ struct Form {
 std::string cpu_name() {
   std::ifstream facts("/proc/cpuinfo");
   for (std::string line; std::getline(facts, line);) {
-    const std::string value = line.substr(std::min(line.size(), line.find(':') + 2));
+    std::string value = line.substr(std::min(line.size(), line.find(':') + 2));
     if (line.starts_with("model name")) return value;
     if (line.starts_with("CPU part")) return "Arm part " + value;
   }

@@ -55,7 +55,7 @@ struct Product {
 // A panel of b stays in the L2 cache while a block of a passes by it a tile at a time. A chain goes on from block to
 // block, so these sizes affect only speed. A depth counts slots of 32 bits, which hold an f32 or a pair of bf16.
 inline constexpr std::size_t kBlockRows = 1056;
-inline constexpr std::size_t kPanelFloats = 48 * 1024;
+inline constexpr std::size_t kPanelFloats = std::size_t{48} * 1024;
 inline constexpr std::size_t kWidestPanel = 192;
 inline constexpr std::size_t kMostPackedDepth = 512;
 inline constexpr std::size_t kWidestTile = 32;

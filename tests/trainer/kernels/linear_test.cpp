@@ -109,7 +109,7 @@ TEST_CASE("weights of 16 bits give the very bytes of the same weights in f32") {
         return out;
       };
       const auto compute = [&] {
-        const std::vector out = products({narrow.data(), dtype});
+        std::vector out = products({narrow.data(), dtype});
         CHECK(out == products(x.weight.data()));
         return out;
       };

@@ -1,5 +1,6 @@
 """--precision bf16: a second arithmetic, which a run keeps to, with the same bytes on every machine."""
 
+import os
 import struct
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def test_another_precision_is_refused(text, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("CKPT_SANITIZED" in os.environ, reason="a sanitized trainer would take an hour")
 def test_it_learns_as_well_as_f32(tmp_path):
     book = SHARED / "data/tinyshakespeare.txt"
     need(book.exists(), "the reference data is absent")

@@ -136,13 +136,25 @@ def test_a_stall_is_tried_again(bucket, proxy, small):
 
 
 def test_an_upload_that_fails_or_is_stopped_leaves_the_old_object_and_nothing_else(bucket, proxy, small, large):
+    def answered(part):
+        return any(f"partNumber={part}" in request.target and not request.body for request in proxy.requests)
+
+    def fail_the_last_part(request):
+        """Once the others have landed: one that the store is still writing can outlive an abort."""
+        if "partNumber=3" not in request.target:
+            return None
+        deadline = time.monotonic() + 20
+        while not (answered(1) and answered(2)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return error(500, "InternalError")
+
     bucket.write("a.ckpt", small.read_bytes())
-    proxy.decide = lambda request: error(500, "InternalError") if "partNumber=3" in request.target else None
+    proxy.decide = fail_the_last_part
     shown = ckpt("convert", large, bucket / "a.ckpt", "--force", code=3, env={"AWS_MAX_ATTEMPTS": "2"}).stderr
     assert "InternalError" in shown and "tried 2 times" in shown
     proxy.requests.clear()
     with subprocess.Popen(cli.command("convert", large, bucket / "a.ckpt", "--force")) as process:
-        while not any("partNumber=3" in request.target for request in proxy.requests):
+        while not answered(3):
             assert process.poll() is None
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)

@@ -90,13 +90,10 @@ def test_an_origin_follows_from_the_form_and_not_from_the_first_key(tmp_path, me
 
 
 def test_a_feature_bit_is_set_only_where_it_is_needed(tmp_path, text):
-    def features(path):
-        return int.from_bytes(path.read_bytes()[12:16], "little")
-
     model = torch.nn.Linear(2, 3)
     tree = {"model": model.state_dict(), "optimizer": torch.optim.Adam(model.parameters()).state_dict()}
     for content, expected in ((tree, 2), (tree["model"], 0), (model, 0)):
         ckpt.save(tmp_path / "a.ckpt", content)
-        assert features(tmp_path / "a.ckpt") == expected
+        assert cli.features(tmp_path / "a.ckpt") == expected
     train(tmp_path / "run", *TINY, "--train", text, "--steps", 1, env={"CKPT_ISA": "baseline"})
-    assert features(step_file(tmp_path / "run", 1)) == 4
+    assert cli.features(step_file(tmp_path / "run", 1)) == 4

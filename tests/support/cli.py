@@ -60,6 +60,11 @@ def cat(path, name, field="data"):
     return ckpt("cat", path, name, "--field", field, text=False).stdout
 
 
+def features(path):
+    """The required-feature bits of a file's header."""
+    return int.from_bytes(path.read_bytes()[12:16], "little")
+
+
 def flip(path, offset, bit=0):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1 << bit

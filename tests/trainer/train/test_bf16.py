@@ -1,19 +1,14 @@
 """--precision bf16: a second arithmetic, which a run keeps to, with the same bytes on every machine."""
 
 import os
-import struct
 import subprocess
 import sys
 
 import pytest
-from support.cli import ROOT, SHARED, ckpt, need
+from support.cli import ROOT, SHARED, ckpt, features, need
 from support.runs import TINY, assert_same_end, events, log, start, step_file, steps, train, wait_for
 
 BF16 = ["--precision", "bf16"]
-
-
-def features(path):
-    return struct.unpack_from("<I", path.read_bytes(), 12)[0]
 
 
 @pytest.mark.parametrize("arch", ["gpt2", "qwen3"])

@@ -85,7 +85,13 @@ struct Exchange {
 
   static int watch(Exchange* self, curl_off_t, curl_off_t down, curl_off_t, curl_off_t up) {
     if (std::exchange(self->moved, down + up) != down + up) self->last_move = Clock::now();
-    if (self->verdict) self->verdict = Interruptible::poll();
+    if (self->verdict && !self->grace_end) self->interruption = Interruptible::poll();
+    if (self->verdict && !self->interruption) {
+      const bool is_sent = self->reply.sendings != 0 && self->sent == self->request.body.size();
+      const std::chrono::seconds grace(is_sent ? self->request.grace_seconds : 0);
+      self->grace_end = self->grace_end.value_or(Clock::now() + grace);
+      if (Clock::now() >= self->grace_end) self->verdict = self->interruption;
+    }
     if (self->verdict && Clock::now() - self->last_move > std::chrono::seconds(self->request.stall_seconds)) {
       self->verdict = fail(Code::Interrupted, "nothing has moved for {} s.", self->request.stall_seconds);
     }
@@ -98,7 +104,8 @@ struct Exchange {
   std::size_t sent = 0;
   curl_off_t moved = 0;
   Clock::time_point last_move = Clock::now();
-  Status verdict;
+  std::optional<Clock::time_point> grace_end;
+  Status interruption, verdict;
 };
 
 void set_transfer(CURL* handle, Exchange& exchange) {
@@ -186,6 +193,7 @@ Result<HttpReply> send_http(const HttpRequest& request, const AwsSettings& setti
   set_transfer(handle, exchange);
   const CURLcode code = curl_easy_perform(handle);
   curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &exchange.reply.status);
+  if (code != CURLE_OK) CKPT_TRY(exchange.interruption);
   CKPT_TRY(exchange.verdict);
   // A server that refuses a request may hang up before it has read the body.
   if (code != CURLE_OK && exchange.reply.status != 412) return failure_of(code);

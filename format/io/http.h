@@ -15,6 +15,8 @@ struct HttpRequest {
   std::span<const std::byte> body;
   std::span<std::byte> out;  // for the body of a success, if it is not empty
   unsigned stall_seconds;    // without a byte in either direction
+  // If it is interrupted once the server has all of it, its reply is still awaited so long, and returned if it comes.
+  unsigned grace_seconds = 0;
 };
 
 struct HttpReply {

@@ -223,8 +223,10 @@ class S3 final : public ObjectStore {
   Result<HttpReply> exchange(const StoreRequest& request, const Call& call, const std::string& bucket,
                              const AwsKeys& keys, unsigned number) const {
     const unsigned patience = request.kind == Verb::complete_upload ? 10 * aws_.stall_seconds : aws_.stall_seconds;
-    Result<HttpReply> reply =
-        send_http({call.method, url_of(call, bucket), call.headers, call.body, request.out, patience}, aws_, keys);
+    // An upload that is begun unknown to us is never aborted, and a part that lands after the abort stays.
+    const unsigned grace = request.kind == Verb::begin_upload || request.kind == Verb::put_part ? kGraceSeconds : 0;
+    Result<HttpReply> reply = send_http(
+        {call.method, url_of(call, bucket), call.headers, call.body, request.out, patience, grace}, aws_, keys);
     if (reply) per_process<HasAnswered>().store(true);
     if (reply || reply.error().code == Code::Cancelled) return reply;
     Error& error = reply.error();
@@ -253,7 +255,7 @@ class S3 final : public ObjectStore {
     return url;
   }
 
-  static constexpr unsigned kQuickAttempts = 4;
+  static constexpr unsigned kQuickAttempts = 4, kGraceSeconds = 5;
 
   AwsSettings aws_;
   std::atomic<bool> expired_ = false;

@@ -80,7 +80,7 @@ Status Upload::begin() {
   id_ = begun.upload;
   is_ours_ = true;
   has_twins_ = begun.attempts > 1;
-  return {};
+  return Interruptible::poll();  // the reply is awaited even after an interruption
 }
 
 Result<std::size_t> Upload::write_some(std::uint64_t offset, std::span<const std::byte> bytes) {

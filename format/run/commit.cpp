@@ -131,7 +131,12 @@ class Commit {
       return mine_.share(*pending_->upload(), temporary_).map([](const std::string&) {});
     };
     CKPT_TRY(agree(ranks_, ranks_.leads() ? Status() : join()));
-    return mine_.upload_together(*pending_->upload());
+    Status uploaded = mine_.upload_together(*pending_->upload());
+    if (uploaded) return {};
+    // The leader aborts the upload only once no other rank's part can land.
+    if (!ranks_.leads()) pending_.reset();
+    std::ignore = agree(ranks_, Status());
+    return uploaded;
   }
 
   Status end(Written& written, const Approval& approve) {

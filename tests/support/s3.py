@@ -85,6 +85,28 @@ def error(status, code, more=""):
     return status, {}, f"<Error><Code>{code}</Code><Message>made up</Message>{more}</Error>".encode()
 
 
+class SlowStore:
+    """For `decide`. It takes its time over one request of an upload, and fails another once it has the first."""
+
+    def __init__(self, slow, failing=None, seconds=2):
+        self.slow, self.failing, self.seconds = slow, failing, seconds
+        self.has_it, self.events = threading.Event(), []
+
+    def __call__(self, request):
+        if request.method == "DELETE":
+            self.events.append("aborted")
+        elif self.slow in request.target:
+            self.has_it.set()
+            time.sleep(self.seconds)
+            reply = request.forward()
+            self.events.append("written")
+            return reply
+        elif self.failing and self.failing in request.target:
+            self.has_it.wait(20)
+            return error(500, "InternalError")
+        return None
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 

@@ -16,7 +16,7 @@ import time
 import pytest
 from support import cli
 from support.cli import ckpt
-from support.s3 import CUT, RESET, error
+from support.s3 import CUT, RESET, SlowStore, error
 
 MIB = 2**20
 
@@ -135,31 +135,36 @@ def test_a_stall_is_tried_again(bucket, proxy, small):
     ckpt("inspect", bucket / "a.ckpt", env={"CKPT_S3_TIMEOUT": "1"})
 
 
-def test_an_upload_that_fails_or_is_stopped_leaves_the_old_object_and_nothing_else(bucket, proxy, small, large):
-    def answered(part):
-        return any(f"partNumber={part}" in request.target and not request.body for request in proxy.requests)
-
-    def fail_the_last_part(request):
-        """Once the others have landed: one that the store is still writing can outlive an abort."""
-        if "partNumber=3" not in request.target:
-            return None
-        deadline = time.monotonic() + 20
-        while not (answered(1) and answered(2)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return error(500, "InternalError")
-
+def test_an_upload_that_fails_leaves_the_old_object_and_nothing_else(bucket, proxy, small, large):
     bucket.write("a.ckpt", small.read_bytes())
-    proxy.decide = fail_the_last_part
+    store = proxy.decide = SlowStore("partNumber=1", failing="partNumber=3")
     shown = ckpt("convert", large, bucket / "a.ckpt", "--force", code=3, env={"AWS_MAX_ATTEMPTS": "2"}).stderr
     assert "InternalError" in shown and "tried 2 times" in shown
-    proxy.requests.clear()
-    with subprocess.Popen(cli.command("convert", large, bucket / "a.ckpt", "--force")) as process:
-        while not answered(3):
-            assert process.poll() is None
-            time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 130
+    assert store.events == ["written", "aborted"]
     assert bucket.read("a.ckpt") == small.read_bytes() and not bucket.uploads("a.ckpt")
+
+
+def convert_until_ctrl_c(source, destination, store):
+    with subprocess.Popen(cli.command("convert", source, destination, "--force")) as process:
+        assert store.has_it.wait(30)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+
+
+@pytest.mark.parametrize("during", ["?uploads", "partNumber=3"])
+def test_an_upload_that_is_stopped_leaves_the_old_object_and_nothing_else(bucket, proxy, small, large, during):
+    bucket.write("a.ckpt", small.read_bytes())
+    store = proxy.decide = SlowStore(during)
+    convert_until_ctrl_c(large, bucket / "a.ckpt", store)
+    assert store.events == ["written", "aborted"]
+    assert bucket.read("a.ckpt") == small.read_bytes() and not bucket.uploads("a.ckpt")
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_a_part_that_never_lands(bucket, proxy, large):
+    store = proxy.decide = SlowStore("partNumber=3", seconds=60)
+    convert_until_ctrl_c(large, bucket / "a.ckpt", store)
+    assert store.events == ["aborted"] and not bucket.uploads("a.ckpt")
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import pytest
 from support import cli
 from support.package import ckpt, python
 from support.runs import assert_same_end, steps
-from support.s3 import error
+from support.s3 import SlowStore, error
 
 torch = cli.need_module("torch")
 pytestmark = pytest.mark.frameworks
@@ -85,6 +85,14 @@ def test_ctrl_c_ends_the_wait_for_a_store_that_is_down(bucket, proxy):
     with pytest.raises(KeyboardInterrupt):
         ckpt.load(bucket / "a.ckpt")
     assert len(proxy.requests) <= 4
+
+
+def test_ctrl_c_as_an_upload_begins_is_raised_and_leaves_nothing(bucket, proxy):
+    store = proxy.decide = SlowStore("?uploads")
+    threading.Thread(target=lambda: store.has_it.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.save(bucket / "a.ckpt", {"transposed": torch.ones(4000, 3000).T})
+    assert store.events == ["written", "aborted"] and not bucket.keys() and not bucket.uploads("a.ckpt")
 
 
 def test_a_run_in_a_bucket_resumes_goes_back_and_is_followed(bucket, tmp_path):
@@ -173,6 +181,19 @@ def test_each_rank_uploads_its_own_parts_of_the_one_file(bucket, proxy, tmp_path
     assert bucket.read("a.ckpt") == (tmp_path / "a.ckpt").read_bytes()
     parts = [request for request in proxy.requests if "a.ckpt?partNumber" in request.target]
     assert len(parts) >= 4 and max(int(one.headers["content-length"]) for one in parts) <= 18 * 2**20
+
+
+def fail_to_save(url):
+    return refusal(ckpt.save, url, with_fsdp(4100)).message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow", [1, 2, 3, 4])
+def test_a_failed_upload_is_aborted_only_once_no_ranks_part_can_land(bucket, proxy, slow):
+    store = proxy.decide = SlowStore(f"partNumber={slow}", failing="partNumber")
+    variables = bucket.variables | proxy.variables | {"AWS_MAX_ATTEMPTS": "1"}
+    assert all("InternalError" in one for one in on_ranks(2, fail_to_save, bucket / "a.ckpt", environment=variables))
+    assert store.events == ["written", "aborted"] and not bucket.uploads("a.ckpt")
 
 
 def fsdp_loop(folder, last, place, kill=None):

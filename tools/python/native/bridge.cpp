@@ -58,8 +58,8 @@ std::function<Status()> signal_poll() {
   return [next = Clock::now() + kInterval, kInterval]() mutable -> Status {
     if (Clock::now() < next) return {};
     const GilHeld held;
-    next = Clock::now() + kInterval;
     if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) return fail(Code::Cancelled, "stopped by a signal.");
+    next = Clock::now() + kInterval;
     return {};
   };
 }

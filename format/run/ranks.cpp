@@ -180,4 +180,9 @@ Status agree(Ranks& ranks, const Status& mine) {
   return all.empty() ? Status() : Failure(all.front());
 }
 
+Status check_same(Ranks& ranks, const std::string& mine, const Failure& otherwise) {
+  const bool same = CKPT_TRY(broadcast(ranks, mine)) == mine;
+  return agree(ranks, same ? Status() : otherwise);
+}
+
 }  // namespace ckpt

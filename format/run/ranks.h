@@ -72,6 +72,9 @@ using Combine = std::function<std::string(std::string lower, std::string upper)>
 // The failure of the lowest rank that has one, on all ranks.
 [[nodiscard]] Status agree(Ranks& ranks, const Status& mine);
 
+// Fails with `otherwise`, on all ranks, unless each gives the leader's text.
+[[nodiscard]] Status check_same(Ranks& ranks, const std::string& mine, const Failure& otherwise);
+
 template <class T>
 [[nodiscard]] Result<T> agree(Ranks& ranks, Result<T> mine) {
   CKPT_TRY(agree(ranks, mine ? Status() : Failure(mine.error())));

@@ -76,8 +76,7 @@ Shard Shard::through(Read read_part) const {
 Result<Shard> Sharding::shard(Ranks& ranks, std::shared_ptr<const Catalog> catalog, std::vector<Held> boxes,
                               Shard::ReadBox read, std::uint64_t stripe_bytes) {
   const std::string mine = digest_text(digest_of(bytes_of(encode_manifest(catalog->manifest()))));
-  const bool same = CKPT_TRY(broadcast(ranks, mine)) == mine;
-  CKPT_TRY(agree(ranks, same ? Status() : fail(Code::ReplicaMismatch, "the manifest is not that of rank 0.")));
+  CKPT_TRY(check_same(ranks, mine, fail(Code::ReplicaMismatch, "the manifest is not that of rank 0.")));
   std::string fields = describe_fields(*catalog);
   pack(fields, stripe_bytes);
   const bool holds = schedule_ && fields == fields_ && boxes == schedule_->boxes;

@@ -37,10 +37,8 @@ inline void warn(const OnWarning& on_warning, const std::string& message) {
   }
 }
 
-// Collective. Fails unless every rank gives the same text.
-[[nodiscard]] inline Status check_same(Ranks& ranks, const std::string& mine, std::string_view what) {
-  const bool same = CKPT_TRY(broadcast(ranks, mine)) == mine;
-  return agree(ranks, same ? Status() : Status(fail(Code::BadUsage, "the ranks differ in {}.", what)));
+[[nodiscard]] inline Failure ranks_differ_in(std::string_view what) {
+  return fail(Code::BadUsage, "the ranks differ in {}.", what);
 }
 
 class CallerRanks final : public Ranks {

@@ -63,7 +63,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path, const OpenSettings& se
       .wanted = settings.step || settings.best ? std::optional(Wanted{settings.step}) : std::nullopt};
   or_throw(check_same(impl_->ranks,
                       fmt::format("{} {}", settings.step ? std::to_string(*settings.step) : "", settings.best),
-                      "the step to open"));
+                      ranks_differ_in("the step to open")));
   FileSystem& fs = any_file_system();
   impl_->stored = or_throw(open_together(impl_->ranks, fs, path, options, false));
   // A run's step is verified as it is chosen.
@@ -98,7 +98,8 @@ std::string Checkpoint::attachment(const std::string& name) const {
 
 void Checkpoint::load(std::span<const Tensor> tensors, const LoadOptions& options) {
   Ranks& ranks = impl_->ranks;
-  or_throw(check_same(ranks, fmt::format("{} {}", options.one_pass, options.partial), "one_pass or partial"));
+  or_throw(check_same(ranks, fmt::format("{} {}", options.one_pass, options.partial),
+                      ranks_differ_in("one_pass or partial")));
   const Surplus surplus = options.partial ? Surplus::anything : Surplus::optimizer_state;
   const Targets targets = or_throw(find_targets(ranks, impl_->source(), tensors, surplus, options.cast));
   or_throw(agree(ranks,

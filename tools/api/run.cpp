@@ -85,7 +85,7 @@ Run::~Run() = default;
 
 std::optional<Run::Resumed> Run::resume(std::span<const Tensor> tensors, std::optional<std::uint64_t> step) {
   return or_throw(impl_->handle.use([&](RunManager& run) -> Result<std::optional<Resumed>> {
-    CKPT_TRY(check_same(run.ranks(), step ? std::to_string(*step) : "", "the step to resume from"));
+    CKPT_TRY(check_same(run.ranks(), step ? std::to_string(*step) : "", ranks_differ_in("the step to resume from")));
     const Survey survey = CKPT_TRY(run.survey({}, step ? std::optional(Wanted{step}) : std::nullopt));
     if (const Source* file = survey.chosen ? survey.chosen->reader.get() : nullptr) {
       const Targets targets = CKPT_TRY(find_targets(run.ranks(), *file, tensors, Surplus::nothing));

@@ -126,7 +126,7 @@ Status check_own_part(Manifest manifest) {
 Result<Manifest> manifest_of_all(Ranks& ranks, Manifest mine, bool has_optimizers) {
   if (ranks.size() == 1) return mine;
   CKPT_TRY(agree(ranks, check_own_part(mine)));
-  CKPT_TRY(check_same(ranks, has_optimizers ? "given" : "", "whether they give optimizers"));
+  CKPT_TRY(check_same(ranks, has_optimizers ? "given" : "", ranks_differ_in("whether they give optimizers")));
   Manifest merged = CKPT_TRY(merge_manifests(ranks, mine));
   if (!has_optimizers) imply_optimizer(merged);
   return merged;

@@ -49,7 +49,7 @@ Result<Work> use_machine(const FlagValues& given, const FlagValues& run_json) {
   return Work{.threads = static_cast<unsigned>(thread_count())};
 }
 
-// Ranks that differ in any of this would part ways, or wait for each other for ever.
+// Collective. Ranks that differ in any of this would part ways, or wait for each other for ever.
 Status check_alike(Ranks& ranks, const Training& training) {
   TrainFlags flags = training.flags;
   flags.threads = 0;
@@ -64,16 +64,16 @@ Status check_alike(Ranks& ranks, const Training& training) {
   for (std::size_t storage = 0; !training.resumed && storage < training.state.plan().size(); ++storage) {
     hasher.add(training.state.bytes(storage));
   }
-  const std::string digest = digest_text(hasher.digest());
-  if (CKPT_TRY(broadcast(ranks, digest)) == digest) return {};
-  return fail(Code::BadUsage,
-              "the flags, the model or the training data are not those of rank 0, or just one of the two has AVX2.");
+  return check_same(
+      ranks, digest_text(hasher.digest()),
+      fail(Code::BadUsage,
+           "the flags, the model or the training data are not those of rank 0, or just one of the two has AVX2."));
 }
 
 // Each rank gets the weights from their owners.
 Status join_replicas(Ranks& ranks, const Training& training) {
   if (ranks.size() == 1) return {};
-  CKPT_TRY(agree(ranks, check_alike(ranks, training)));
+  CKPT_TRY(check_alike(ranks, training));
   const State& state = training.state;
   std::vector<OwnedPiece> pieces = share_pieces(state.plan(), state.layout(), ranks.size());
   std::erase_if(pieces, [&](const OwnedPiece& piece) { return piece.field >= state.plan().size(); });

@@ -198,8 +198,8 @@ struct RunSettings {
 };
 
 // A folder of steps that survives a kill or a power cut at any instant. It holds the folder's lock while it lives, and
-// keeps to that folder if it is renamed. Any thread may use it. In a forked child, every call but the destructor
-// throws.
+// keeps to that folder if it is renamed. Any thread may use it. In a forked child, every call that would touch the
+// folder throws.
 class Run {
  public:
   struct Resumed {
@@ -216,7 +216,8 @@ class Run {
   Run& operator=(Run&&) noexcept;
   ~Run();
 
-  // Loads the newest usable step, or returns nothing in a new folder. Call it before the first save.
+  // Loads the newest usable step, or returns nothing in a new folder. Call it before the first save. It refuses
+  // to drop a stored slot, an element, or a tensor's step that is not the run's.
   // Given a step, it goes back to that one, and the later steps move to a new folder under aside/.
   std::optional<Resumed> resume(std::span<const Tensor> tensors, std::optional<std::uint64_t> step = std::nullopt);
 

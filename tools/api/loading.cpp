@@ -6,6 +6,7 @@
 #include "format/file/piece_buffer.h"
 #include "format/layout/floats.h"
 #include "format/optimizer/table.h"
+#include "format/run/schedule.h"
 
 namespace ckpt {
 namespace {
@@ -41,6 +42,7 @@ class Matcher {
  public:
   Matcher(const Catalog& catalog, bool may_cast)
       : taken(catalog.layout().fields().size()),
+        step_taken(catalog.plan().size()),
         catalog_(catalog),
         states_(state_fields(catalog)),
         may_cast_(may_cast) {}
@@ -68,6 +70,7 @@ class Matcher {
     if (tensor.step == nullptr) return {};
     if (!stored.step) return note(tensor.name, "is stored without a step");
     targets.steps.emplace_back(tensor.step, *stored.step);
+    step_taken[*index] = 1;
     return {};
   }
 
@@ -85,8 +88,18 @@ class Matcher {
     }
   }
 
+  // Once `step_taken` is that of all ranks. A step that is the checkpoint's own is not lost.
+  void note_dropped_steps() {
+    for (std::size_t index = 0; index < step_taken.size(); ++index) {
+      const Storage& stored = catalog_.plan()[index];
+      if (step_taken[index] != 0 || !stored.step || stored.step == catalog_.manifest().step) continue;
+      std::ignore = note(stored.name, say("has a step of its own, {}, which needs Tensor::step", *stored.step));
+    }
+  }
+
   Targets targets;
-  std::vector<std::uint64_t> taken;  // by field
+  std::vector<std::uint64_t> taken;       // by field
+  std::vector<std::uint64_t> step_taken;  // by storage
   std::string mismatches;
 
  private:
@@ -114,6 +127,16 @@ class Matcher {
   bool may_cast_;
   std::map<std::size_t, std::string> askers_;  // by storage
 };
+
+// Collective. Plans a save of the same boxes, so that a hole shows now and not after the training up to the next one.
+Status check_no_holes(Ranks& ranks, const Catalog& catalog, const Targets& targets) {
+  std::vector<Held> boxes;
+  for (const FieldMemory& memory : targets.memories) boxes.push_back({memory.box});
+  for (std::size_t index = 0; index < catalog.plan().size(); ++index) {
+    if (catalog.plan()[index].attachment) boxes.push_back({whole_box(catalog, index)});
+  }
+  return make_schedule(ranks, catalog, std::move(boxes), 0).map([](const Schedule&) {});
+}
 
 // Through the host's memory, a stretch at a time.
 Status fill_in_stretches(const Source& source, const FieldMemory& memory, PieceBuffer& buffer) {
@@ -170,9 +193,15 @@ Result<Targets> find_targets(Ranks& ranks, const Source& source, std::span<const
   CKPT_TRY(agree(ranks, added));
   CKPT_TRY(all_reduce_max(ranks, matcher.taken));
   matcher.note_surplus(surplus);
+  if (surplus == Surplus::nothing) {
+    CKPT_TRY(all_reduce_max(ranks, matcher.step_taken));
+    if (matcher.mismatches.empty()) matcher.note_dropped_steps();
+  }
   Failure failure = fail(Code::PlanMismatch, "the checkpoint does not fit these tensors, and nothing was changed:");
   failure.value().message += matcher.mismatches;
   CKPT_TRY(agree(ranks, matcher.mismatches.empty() ? Status() : at(source.path(), std::move(failure))));
+  if (surplus == Surplus::nothing)
+    CKPT_TRY(at(source.path(), check_no_holes(ranks, source.catalog(), matcher.targets)));
   return std::move(matcher.targets);
 }
 

@@ -9,7 +9,7 @@ namespace ckpt {
 [[nodiscard]] std::vector<StoredTensor> stored_tensors(const Catalog& catalog);
 [[nodiscard]] std::vector<OptimizerSettings> stored_optimizers(const Catalog& catalog);
 
-// What the checkpoint may have that no rank asks for.
+// What the checkpoint may have that no rank asks for. `nothing` also covers each element, and the tensors' own steps.
 enum class Surplus { nothing, optimizer_state, anything };
 
 struct Targets {

@@ -93,6 +93,26 @@ TEST_CASE("a run gives its groups back, and never drops a slot") {
   CHECK((loaded == state));
 }
 
+TEST_CASE("a resume never drops a weight's own count of updates") {
+  const Scratch scratch;
+  float weight = 1, mean = 2, square = 3;
+  std::uint64_t updates = 3;
+  const Tensor uncounted{.name = "w", .data = &weight, .first_moment = &mean, .second_moment = &square};
+  Tensor counted = uncounted;
+  counted.step = &updates;
+  Run run(scratch / "run");
+  run.resume({&counted, 1});
+  run.save(3, {&counted, 1});
+  CHECK(run.resume({&uncounted, 1}).value().step == 3);
+  run.save(5, {&counted, 1});
+  weight = 0;
+  updates = 0;
+  CHECK(says(refusal([&] { run.resume({&uncounted, 1}); }), "w has a step of its own, 3"));
+  CHECK(weight == 0);
+  run.resume({&counted, 1});
+  CHECK((weight == 1 && updates == 3));
+}
+
 TEST_CASE("a device's memory is reached through its functions alone") {
   const Scratch scratch;
   constexpr std::uint64_t kCount = 9'000'001;  // more than a load takes at once

@@ -174,6 +174,22 @@ TEST_CASE("what is wrong on one rank is thrown on all, and leaves no file") {
   CHECK(refusal([&] { save(scratch / "a.ckpt", {}, {}, {.ranks = {.size = 2}}); }).code == Code::BadUsage);
 }
 
+TEST_CASE("a resume into boxes that leave a hole changes no tensor") {
+  const Scratch scratch;
+  on_ranks(2, [&](const Communicator& ranks) {
+    Columns mine(ranks);
+    std::vector<Tensor> tensors = mine.tensors();
+    Run run(scratch / "run", {.ranks = ranks});
+    run.resume(tensors);
+    run.save(1, tensors);
+    mine.bias = 0;
+    tensors[0].box.value().size[1] -= ranks.rank;
+    const Error error = refusal([&] { run.resume(tensors); });
+    CHECK((error.code == Code::MissingShard && says(error, "[0, 699] of matrix")));
+    CHECK(mine.bias == 0);
+  });
+}
+
 TEST_CASE("damage in one rank's share changes no tensor on any") {
   const Scratch scratch;
   save(scratch / "a.ckpt", Columns({}).tensors());

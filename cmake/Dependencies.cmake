@@ -27,7 +27,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
 endif()
 find_package(Threads REQUIRED)
 ckpt_need_package(OpenMP libomp-dev llvm-openmp)
-ckpt_need_package(Boost libboost-dev libboost-headers MODULE)
+# Only its headers are used, and conda-forge's come without a CMake package.
+find_path(Boost_INCLUDE_DIR boost/version.hpp)
+ckpt_need(Boost_INCLUDE_DIR libboost-dev libboost-headers)
 ckpt_need_package(fmt libfmt-dev fmt)
 ckpt_need_package(nlohmann_json nlohmann-json3-dev nlohmann_json)
 ckpt_need_package(tl-expected libexpected-dev cpp-expected)
@@ -55,3 +57,6 @@ if(missing_in_debian)
           " If you are in a conda environment already:\n"
           "     conda install -c conda-forge${missing_in_conda}")
 endif()
+
+add_library(boost_headers INTERFACE)
+target_include_directories(boost_headers SYSTEM INTERFACE ${Boost_INCLUDE_DIR})

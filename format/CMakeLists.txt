@@ -1,4 +1,4 @@
-ckpt_folder(base fmt::fmt tl::expected nlohmann_json::nlohmann_json Boost::headers Threads::Threads)
+ckpt_folder(base fmt::fmt tl::expected nlohmann_json::nlohmann_json boost_headers Threads::Threads)
 ckpt_folder(layout ckpt_base)
 set_source_files_properties(layout/floats.cpp view/cast.cpp view/ggml.cpp PROPERTIES COMPILE_OPTIONS -O3) # to be vectorised
 ckpt_folder(io ckpt_base PkgConfig::curl PkgConfig::deflate)

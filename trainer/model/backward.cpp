@@ -81,7 +81,7 @@ void Transformer::backward_norm(const NormParameters& parameters, const NormActi
 void Transformer::backward_linear(const Linear& layer, const float* in, const float* d_out, float* d_in,
                                   const float* in_slope) const {
   for (const Linear::Part& part : layer.parts) {
-    const LinearShape shape{rows(), layer.inputs, part.outputs, layer.outputs, layer.precision};
+    const LinearShape shape{rows(), layer.inputs, part.outputs, layer.outputs, passes_.precision};
     const float* const d_part = d_out + part.first;
     if (part.weight.gradient != nullptr) {
       linear_backward_weight(shape, d_part, in, part.weight.gradient, part.bias.gradient);

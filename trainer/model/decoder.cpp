@@ -14,7 +14,8 @@ namespace {
 constexpr std::size_t kLongestRun = 192;
 
 void project(const Linear& layer, std::size_t rows, const float* in, float* out, LinearExtras extras = {}) {
-  layer.forward(rows, in, out, extras, rows == 1);
+  if (rows == 1) return layer.forward_row(in, out, extras);
+  layer.forward(rows, Precision::f32, in, out, extras);
 }
 
 }  // namespace

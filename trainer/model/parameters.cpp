@@ -95,29 +95,23 @@ class Dealer {
 
 }  // namespace
 
-void Linear::forward(std::size_t rows, const float* in, float* out, LinearExtras extras, bool in_lanes) const {
+void Linear::forward(std::size_t rows, Precision precision, const float* in, float* out, LinearExtras extras) const {
   for (const Part& part : parts) {
     extras.bias = part.bias.values;
-    if (in_lanes) {
-      linear_forward_row(inputs, part.outputs, in, part.weight.stored, out + part.first, extras);
-    } else {
-      linear_forward({rows, inputs, part.outputs, outputs, precision}, in, part.weight.stored, out + part.first,
-                     extras);
-    }
+    linear_forward({rows, inputs, part.outputs, outputs, precision}, in, part.weight.stored, out + part.first, extras);
+  }
+}
+
+void Linear::forward_row(const float* in, float* out, LinearExtras extras) const {
+  for (const Part& part : parts) {
+    extras.bias = part.bias.values;
+    linear_forward_row(inputs, part.outputs, in, part.weight.stored, out + part.first, extras);
   }
 }
 
 bool Linear::learns() const {
   return std::ranges::any_of(
       parts, [](const Part& part) { return part.weight.gradient != nullptr || part.bias.gradient != nullptr; });
-}
-
-void Parameters::set_precision(Precision precision) {
-  for (BlockParameters& block : blocks) {
-    for (Linear* const layer : {&block.qkv, &block.attention_out, &block.mlp_in, &block.mlp_out})
-      layer->precision = precision;
-  }
-  head.precision = precision;
 }
 
 bool may_be_16_bits(const ModelTensor& tensor) { return tensor.shape.size() == 2 && tensor.name != "wpe.weight"; }

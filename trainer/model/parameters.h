@@ -32,11 +32,12 @@ struct Linear {
   };
   std::size_t inputs = 0, outputs = 0;
   std::vector<Part> parts;
-  Precision precision = Precision::f32;
 
   [[nodiscard]] bool learns() const;
-  // Only a layer of one part may have extras. `in_lanes` is for one row, as linear_forward_row sums it.
-  void forward(std::size_t rows, const float* in, float* out, LinearExtras extras = {}, bool in_lanes = false) const;
+  // Only a layer of one part may have extras.
+  void forward(std::size_t rows, Precision precision, const float* in, float* out, LinearExtras extras = {}) const;
+  // One row in f32, as linear_forward_row sums it.
+  void forward_row(const float* in, float* out, LinearExtras extras = {}) const;
 };
 
 struct BlockParameters {
@@ -52,8 +53,6 @@ struct Parameters {
   std::vector<BlockParameters> blocks;
   NormParameters ln_f;
   Linear head;
-
-  void set_precision(Precision precision);
 };
 
 // Whether a model without a backward pass takes this tensor as bf16 or f16 too.

@@ -63,7 +63,6 @@ Result<Transformer> Transformer::create(const ModelConfig& config, const State& 
       allocate_for([&](Carver& carver) { model.gradients_ = carve_gradients(state.plan(), passes.purpose, carver); }));
   const std::size_t gradients = passes.purpose == Purpose::evaluate ? 0 : model.gradients_.size();
   model.parameters_ = CKPT_TRY(find_parameters(config, state, std::span(model.gradients_).first(gradients)));
-  model.parameters_.set_precision(passes.precision);
   model.first_learner_ = model.find_first_learner();
   const std::uint64_t frozen_layers = count_frozen_layers(config, state.plan());
   model.activation_memory_ = CKPT_TRY(allocate_for(
@@ -178,19 +177,19 @@ void Transformer::forward_block(std::size_t layer, Mode mode) {
   const bool llama = config_.is_llama_like();
 
   forward_norm(p.ln_1, a.ln_1, mode);
-  p.qkv.forward(rows(), a.ln_1.out, a.projected);
+  p.qkv.forward(rows(), passes_.precision, a.ln_1.out, a.projected);
   if (config_.has_head_norms()) head_norm_forward(head_norm(p, a));
   if (llama) rotate_forward(rotation(), a.qkv);
   attention_forward(attention(a));
-  p.attention_out.forward(rows(), a.attended, a.ln_2.in, {.residual = a.ln_1.in});
+  p.attention_out.forward(rows(), passes_.precision, a.attended, a.ln_2.in, {.residual = a.ln_1.in});
 
   forward_norm(p.ln_2, a.ln_2, mode);
   if (llama) {
-    p.mlp_in.forward(rows(), a.ln_2.out, a.inner);
+    p.mlp_in.forward(rows(), passes_.precision, a.ln_2.out, a.inner);
     swiglu_forward(rows(), config_.hidden, a.inner, a.hidden);
   } else {
     float* const slope = mode == Mode::evaluating ? nullptr : a.inner;
-    p.mlp_in.forward(rows(), a.ln_2.out, a.hidden, {.gelu = true, .gelu_slope = slope});
+    p.mlp_in.forward(rows(), passes_.precision, a.ln_2.out, a.hidden, {.gelu = true, .gelu_slope = slope});
   }
   const bool is_last_chance =
       passes_.purpose == Purpose::train || mode == Mode::recomputing || layer + 1 == config_.layers;
@@ -198,7 +197,7 @@ void Transformer::forward_block(std::size_t layer, Mode mode) {
     a.keep_rounded();
   if (mode == Mode::recomputing) return;
   float* const out = layer + 1 < config_.layers ? activations_.blocks[layer + 1].ln_1.in : activations_.ln_f.in;
-  p.mlp_out.forward(rows(), a.hidden, out, {.residual = a.ln_2.in});
+  p.mlp_out.forward(rows(), passes_.precision, a.hidden, out, {.residual = a.ln_2.in});
 }
 
 void Transformer::forward_norm(const NormParameters& parameters, const NormActivations& activations, Mode mode) {

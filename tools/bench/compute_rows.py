@@ -65,6 +65,11 @@ def their_step(settings: Settings, training: Training, *flags: str) -> Figures:
     return {"ms": statistics.median(finished.json()[WARM_UP_STEPS:]), "mb": finished.peak_mb}
 
 
+def faster_of(eager: Figures, compiled: Figures) -> tuple[Figures, str]:
+    figures, mode = (eager, "eager") if eager["ms"] <= compiled["ms"] else (compiled, "compiled")
+    return figures, f"{mode}: {figures['ms']:,.0f} ms, {figures['mb']:,.0f} MB"
+
+
 def step_rows(settings: Settings) -> Iterator[Row]:
     # On a shared host one measurement of the peak can come out at half of it.
     command = [settings.ckpt, "bench", "matmul", "--json"]
@@ -74,12 +79,12 @@ def step_rows(settings: Settings) -> Iterator[Row]:
         ours, eager, compiled = alternate(
             settings, partial(our_step, settings, training), peer, partial(peer, "--compile")
         )
-        theirs = min(eager, compiled, key=lambda figures: figures["ms"])
+        theirs, shown = faster_of(eager, compiled)
         share = training.gflop() / (ours["ms"] / 1000) / peak
         yield Row(
             f"a step of {training.title}, batch {training.batch} x {training.seq}",
             f"{ours['ms']:,.0f} ms ({share:.0%} of peak), {ours['mb']:,.0f} MB",
-            f"PyTorch, {'eager' if theirs is eager else 'compiled'}: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
+            f"PyTorch, {shown}",
             f"{theirs['ms'] / ours['ms']:.2f}x the speed, {ours['mb'] / theirs['mb']:.2f}x the memory",
         )
 
@@ -99,11 +104,11 @@ def bf16_rows(settings: Settings) -> Iterator[Row]:
     for training in TRAININGS:
         own, peer = partial(our_step, settings, training), partial(their_step, settings, training, flag)
         ours, in_f32, eager, compiled = alternate(settings, partial(own, [flag]), own, peer, partial(peer, "--compile"))
-        theirs = min(eager, compiled, key=lambda figures: figures["ms"])
+        theirs, shown = faster_of(eager, compiled)
         yield Row(
             f"a bf16 step of {training.title}, batch {training.batch} x {training.seq}",
             f"{ours['ms']:,.0f} ms, {ours['mb']:,.0f} MB",
-            f"autocast, {'eager' if theirs is eager else 'compiled'}: {theirs['ms']:,.0f} ms, {theirs['mb']:,.0f} MB",
+            f"autocast, {shown}",
             f"{theirs['ms'] / ours['ms']:.2f}x the speed, and {in_f32['ms'] / ours['ms']:.2f}x that of our f32",
         )
 

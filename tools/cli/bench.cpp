@@ -35,6 +35,7 @@ class BenchCommand final : public Command {
       return fail(Code::BadUsage, "--precision needs one of f32, bf16, not \"{}\".", precision_);
     }
     if (words_.size() == 1 && words_[0] == "matmul") return matmul(repeats.value_or(5));
+    if (precision_ != "f32") return fail(Code::BadUsage, "only `ckpt bench matmul` takes --precision.");
     if (words_.size() == 2 && words_[0] == "io") return io(repeats.value_or(3));
     if (words_.size() == 2 && words_[0] == "plan") return plan(parse_count(words_[1]).value_or(0));
     return fail(Code::BadUsage, "say `ckpt bench matmul`, `ckpt bench io DIR` or `ckpt bench plan RANKS`.");

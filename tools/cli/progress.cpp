@@ -29,6 +29,10 @@ std::string clock_text(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
+std::string counted(std::uint64_t number, std::string_view noun) {
+  return fmt::format("{} {}{}", number, noun, number == 1 ? "" : "s");
+}
+
 }  // namespace
 
 ProgressView::ProgressView() : under_mpirun_(std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) {
@@ -51,14 +55,14 @@ void ProgressView::begin(const Training& training) {
   }
   const std::uint64_t frozen = by_role[Role::frozen];
   const ModelConfig& config = training.config;
-  line(say("{} with {} parameters{}: {} layers, {} heads, {} channels, context {}, vocabulary {}",
-           arch_title(config.arch), with_commas(by_role[Role::trainable] + frozen),
-           frozen != 0 ? say(", {} of them frozen", with_commas(frozen)) : "", config.layers, config.heads,
-           config.channels, config.context, config.vocab));
+  line(say("{} with {} parameters{}: {}, {}, {} channels, context {}, vocabulary {}", arch_title(config.arch),
+           with_commas(by_role[Role::trainable] + frozen),
+           frozen != 0 ? say(", {} of them frozen", with_commas(frozen)) : "", counted(config.layers, "layer"),
+           counted(config.heads, "head"), config.channels, config.context, config.vocab));
   const unsigned ranks = training.ranks().size();
-  line(say("Batches of {} x {} tokens, {} an update, {} an epoch; in {}, on {}{} thread{} with {}", flags.batch,
-           flags.seq, flags.accumulate, with_commas(training.train.batches_per_epoch()), flags.precision,
-           ranks > 1 ? say("{} ranks of ", ranks) : "", thread_count(), thread_count() == 1 ? "" : "s", isa_name()));
+  line(say("Batches of {} x {} tokens, {} an update, {} an epoch; in {}, on {}{} with {}", flags.batch, flags.seq,
+           flags.accumulate, with_commas(training.train.batches_per_epoch()), flags.precision,
+           ranks > 1 ? say("{} ranks of ", ranks) : "", counted(thread_count(), "thread"), isa_name()));
 }
 
 // These three have lines of their own.

@@ -181,14 +181,7 @@ Result<std::unique_ptr<Ranks>> connect() {
               count_in_environment(kSizeVariable), kLibrary, ranks->size());
 }
 
-std::string describe_library() {
-  const bool found = dlopen(kLibrary, RTLD_LAZY) != nullptr;
-  return fmt::format("Open MPI, through {}{}", kLibrary, found ? "" : ", which was not found here");
-}
-
 #else
-
-std::string describe_library() { return "not in this build"; }
 
 Result<std::unique_ptr<Ranks>> connect() {
   return fail(Code::BadUsage,
@@ -206,7 +199,14 @@ Result<std::unique_ptr<Ranks>> join_ranks() {
   return std::make_unique<Ranks>();
 }
 
-std::string mpi_support() { return describe_library(); }
+std::string mpi_support() {
+#ifdef CKPT_WITH_MPI
+  const bool found = dlopen(kLibrary, RTLD_LAZY) != nullptr;
+  return fmt::format("Open MPI, through {}{}", kLibrary, found ? "" : ", which was not found here");
+#else
+  return "not in this build";
+#endif
+}
 
 unsigned ranks_on_this_machine() { return count_in_environment("OMPI_COMM_WORLD_LOCAL_SIZE"); }
 

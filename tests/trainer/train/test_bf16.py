@@ -62,6 +62,7 @@ def test_other_readers_take_its_steps(text, tmp_path):
 def test_another_precision_is_refused(text, tmp_path):
     assert "one of f32, bf16" in train(tmp_path, "--train", text, "--precision", "f16", code=2).stderr
     assert "one of f32, bf16" in ckpt("bench", "matmul", "--precision", "f16", code=2).stderr
+    assert "only `ckpt bench matmul`" in ckpt("bench", "plan", 2, "--precision", "bf16", code=2).stderr
 
 
 @pytest.mark.slow

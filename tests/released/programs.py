@@ -159,6 +159,7 @@ def trainer_of(kind, model, folder, **options):
 
 
 def hugging_face(folder, stop, lora=False):
+    transformers = need_module("transformers")
     from ckpt.transformers import Trainer
 
     model, trace = llama(0 if stop or lora else 1), Trace()
@@ -167,7 +168,7 @@ def hugging_face(folder, stop, lora=False):
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
         filled(nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad), int(stop))
 
-    class Watch(need_module("transformers").TrainerCallback):
+    class Watch(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
             if not stop:
                 trace.halfway = trace.halfway or bits(model, optimizer)

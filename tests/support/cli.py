@@ -27,7 +27,7 @@ def need(present, reason):
 
 
 def need_module(name):
-    need(importlib.util.find_spec(name), f"{name} is not installed")
+    need(importlib.util.find_spec(name.partition(".")[0]), f"{name} is not installed")
     return importlib.import_module(name)
 
 

@@ -80,6 +80,7 @@ def test_state_follows_names_when_layers_are_reordered(path):
     assert_same(state_of(*loaded), state_of(*saved))
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_absent_state_stays_absent_and_moments_keep_their_dtype(path):
     saved, loaded = trained(), trained(seed=1)
     del saved[1].state[saved[0].a.bias]

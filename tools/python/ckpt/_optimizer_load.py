@@ -180,7 +180,11 @@ class OptimizerLoad:
 
         with contextlib.ExitStack() as hooks:
             # A file without weights does not tell whether its dtypes go with these, so there the cast stands.
-            for one in [optimizer, *inner] if self._model and self._model.bound else ():
+            keeps_forms = self._model is not None and bool(self._model.bound)
+            # Newer PyTorch warns of the cast that is undone here, and means to drop it, though cast weights need it.
+            if keeps_forms and (dtype_policy := getattr(torch.optim, "preserve_state_dtype_on_load", None)):
+                hooks.enter_context(dtype_policy(False))
+            for one in [optimizer, *inner] if keeps_forms else ():
                 if hasattr(one, "_optimizer_load_state_dict_post_hooks"):
                     hooks.enter_context(one.register_load_state_dict_post_hook(keep_forms, prepend=True))
             if self.view.local is not optimizer:  # ZeRO only adds to what it has

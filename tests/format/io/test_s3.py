@@ -148,7 +148,7 @@ def convert_until_ctrl_c(source, destination, store):
     with subprocess.Popen(cli.command("convert", source, destination, "--force")) as process:
         assert store.has_it.wait(30)
         process.send_signal(signal.SIGINT)
-        assert process.wait(30) == 130
+        assert process.wait(20) == 130
 
 
 @pytest.mark.parametrize("during", ["?uploads", "partNumber=3"])

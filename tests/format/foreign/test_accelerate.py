@@ -45,7 +45,7 @@ def test_accelerate_goes_on_to_the_same_bits_from_what_comes_back(tmp_path, mode
     assert len(cli.inspect(folder)["optimizers"]) == models
     back = there_and_back(folder, "hf")
     assert files_in(back).keys() == files_in(folder).keys()
-    assert (tmp_path / "state.ckpt").read_bytes()[12:16] == (8).to_bytes(4, "little"), "the required feature"
+    assert cli.features(tmp_path / "state.ckpt") == 8, "the required feature"
     again = Job(5, models)
     again.accelerator.load_state(back)
     assert_same(again.train().state(), job.train().state())
